@@ -1,0 +1,42 @@
+"""Gradient accumulation for JAX: K micro-batches give what the one big batch gives."""
+
+from accumax._accumulate import accumulate
+from accumax._adam import gated_adam, gated_adamw
+from accumax._chain import chain
+from accumax._convert import from_optax, to_optax
+from accumax._equivalence import Report, check_equivalence
+from accumax._lazy import lazy, rescale_decay
+from accumax._memory import DoesNotFit, Fit, fit_micro_batch, step_memory
+from accumax._momentum import gated_muon, gated_sgd
+from accumax._noise import noise_scale
+from accumax._progress import Progress, progress
+from accumax._scaling import half_life_rule, linear_rule, square_root_rule
+from accumax._step import make_step
+from accumax._window import WindowState
+
+__all__ = [
+    "DoesNotFit",
+    "Fit",
+    "Progress",
+    "Report",
+    "WindowState",
+    "accumulate",
+    "chain",
+    "check_equivalence",
+    "fit_micro_batch",
+    "from_optax",
+    "gated_adam",
+    "gated_adamw",
+    "gated_muon",
+    "gated_sgd",
+    "half_life_rule",
+    "lazy",
+    "linear_rule",
+    "make_step",
+    "noise_scale",
+    "progress",
+    "rescale_decay",
+    "square_root_rule",
+    "step_memory",
+    "to_optax",
+]

@@ -1,0 +1,91 @@
+"""Lazy updates (Jianlin Su, 2021): run the optimizer every time, and keep every K-th update."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from accumax._checks import Every, check_count, check_decay
+from accumax._method import Call, Method, Stages, run
+from accumax._passes import update_when
+from accumax._trees import Scalar, Tree, cast_like, zero_sums
+from accumax._window import Window
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Lazy(Method):
+    """The buffer holds the latest update, and only for the length of a call."""
+
+    inner: optax.GradientTransformation
+    may_skip: bool
+
+    linear = False
+    sums = False
+
+    def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
+        return None, self.inner.init(params)
+
+    def shapes(self, buffer: Tree, grads: Tree) -> Tree:
+        return grads
+
+    def reopen(
+        self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
+    ) -> tuple[Tree, optax.OptState]:
+        return zero_sums(like), state
+
+    def add(
+        self, buffer: Tree, state: optax.OptState, grads: Tree, share: Scalar, call: Call
+    ) -> tuple[Tree, optax.OptState]:
+        def update(_: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState]:
+            typed = jax.tree.map(lambda g, like: g.astype(like.dtype), grads, call.like)
+            updates, (new,) = run([self.inner], typed, (state,), call)
+            return cast_like((updates, new), (buffer, state))
+
+        if self.may_skip:
+            return update_when(jnp.asarray(share != 0), update, buffer, state, overwrite=True)[1:]
+        return update(buffer, state)
+
+    def close(
+        self, gate: jax.Array, buffer: Tree, stages: Stages, scale: jax.Array, call: Call
+    ) -> tuple[Tree, Tree, Stages]:
+        updates, _, stages = super().close(gate, buffer, stages, scale, call)
+        return updates, None, stages
+
+
+def lazy(
+    inner: optax.GradientTransformation, every: Every, *, skip_nonfinite: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` on every micro-gradient and keeps every K-th update. An estimator.
+
+    With each β passed through `rescale_decay`, this approximates gated momentum and Su's Adam in
+    no more than `inner`'s own state. It does not match the big batch, and it takes no weights.
+    Schedules inside `inner` count micro-steps. The rescaling assumes the averaging form of
+    momentum, so with `optax.sgd` also divide the learning rate by K.
+
+    Example:
+        >>> import accumax, optax
+        >>> b1, b2 = accumax.rescale_decay(0.9, 8), accumax.rescale_decay(0.999, 8)
+        >>> tx = accumax.lazy(optax.adam(1e-3, b1, b2), every=8)
+    """
+    method = Lazy(
+        name="lazy",
+        optimizer=optax.identity(),
+        elementwise=True,
+        inner=inner,
+        may_skip=skip_nonfinite,
+    )
+    return Window(method, every, skip_nonfinite).transformation()
+
+
+def rescale_decay(beta: Scalar, every: int) -> Scalar:
+    """`1 − (1 − β)/K`: the decay per micro-step that forgets about as fast as β does per window.
+
+    Example:
+        >>> import accumax
+        >>> accumax.rescale_decay(0.9, every=4)
+        0.975
+    """
+    check_decay("beta", beta)
+    check_count("every", every)
+    return 1 - (1 - beta) / every
