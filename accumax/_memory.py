@@ -51,7 +51,11 @@ def step_memory(step: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
         8
     """
     jitted = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
-    usage: Any = jitted.lower(*args, **kwargs).compile().memory_analysis()
+    return compiled_bytes(jitted.lower(*args, **kwargs).compile())
+
+
+def compiled_bytes(compiled: jax.stages.Compiled) -> int:
+    usage: Any = compiled.memory_analysis()
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     return held + usage.temp_size_in_bytes
 

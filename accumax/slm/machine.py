@@ -1,0 +1,39 @@
+"""What the trainer asks of the machine: its faster precision, and its memory."""
+
+import ctypes
+import gc
+import platform
+import sys
+from pathlib import Path
+
+import jax
+import psutil
+
+from accumax.slm.config import Config
+
+# Below this width, casting the operands costs more than the faster products save.
+_BFLOAT16_WIDTH = 384
+
+
+def faster_precision(config: Config) -> str:
+    if config.hidden_size < _BFLOAT16_WIDTH:
+        return "float32"
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+        native = "avx512_bf16" in flags or "amx_bf16" in flags
+    else:
+        native = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
+    return "bfloat16" if native else "float32"
+
+
+def release_memory() -> None:
+    """Hands freed memory back to the system. glibc would keep some hundred MB after compiling."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    release_memory()
+    return psutil.Process().memory_info().rss

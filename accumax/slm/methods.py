@@ -1,0 +1,64 @@
+"""The optimizer behind each `--method`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+import accumax
+from accumax.slm.settings import Settings
+
+_B1, _B2 = 0.9, 0.99
+
+
+def schedule(settings: Settings) -> optax.Schedule:
+    """Warm-up over a twentieth of the run, then a cosine down to a tenth of the peak."""
+    peak, warmup = settings.peak_rate, settings.steps // 20
+    return optax.warmup_cosine_decay_schedule(
+        peak / (warmup + 1), peak, warmup, settings.steps, peak / 10
+    )
+
+
+def _by_name(choose: Callable[[str], Any]) -> Callable[[Any], Any]:
+    return functools.partial(jax.tree.map_with_path, lambda p, _: choose(jax.tree_util.keystr(p)))
+
+
+def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
+    rate, name = schedule(settings), settings.method
+    matrices = _by_name(lambda path: "norm" not in path)
+    decay: dict[str, Any] = {"weight_decay": settings.weight_decay, "mask": matrices}
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
+    muon: dict[str, Any] = {
+        "weight_decay": settings.weight_decay,
+        "adam_b2": _B2,
+        "consistent_rms": 0.2,  # Sizes Muon's steps like Adam's, so that one rate serves both.
+        "muon_weight_dimension_numbers": _by_name(lambda path: stacked if "proj" in path else None),
+    }
+
+    def every(_: jax.Array) -> int:
+        return k  # As a schedule, so that gated Adam keeps to 8 bytes at K = 1 too.
+
+    def gated_adamw(**options: Any) -> optax.GradientTransformation:
+        return accumax.gated_adamw(rate, every, _B1, _B2, **decay, **options)
+
+    def lazy() -> optax.GradientTransformation:
+        adam = optax.scale_by_adam(*(accumax.rescale_decay(beta, k) for beta in (_B1, _B2)))
+        tail = optax.add_decayed_weights(**decay), optax.scale_by_learning_rate(rate)
+        return accumax.chain(accumax.lazy(adam, every), *tail)
+
+    tx = {
+        "gated-adamw": gated_adamw,
+        "adamw": lambda: accumax.accumulate(optax.adamw(rate, _B1, _B2, **decay), every),
+        "gated-adam": lambda: accumax.gated_adam(rate, every, _B1, _B2),
+        "adam": lambda: accumax.accumulate(optax.adam(rate, _B1, _B2), every),
+        "gated-sgd": lambda: accumax.gated_sgd(rate, every, _B1),
+        "sgd": lambda: accumax.accumulate(optax.sgd(rate, _B1), every),
+        "gated-muon": lambda: accumax.gated_muon(rate, every, **muon),
+        "muon": lambda: accumax.accumulate(optax.contrib.muon(rate, nesterov=False, **muon), every),
+        "mean-of-squares": lambda: gated_adamw(second_moment="mean_of_squares"),
+        "sum-of-squares": lambda: gated_adamw(second_moment="sum_of_squares"),
+        "lazy": lazy,
+    }[name]()
+    return accumax.chain(optax.clip_by_global_norm(settings.clip), tx) if settings.clip else tx
