@@ -1,10 +1,16 @@
-"""Long runs of gated Adam beside optax's Adam, on gradients chosen to be hard for the anchor."""
+"""Long runs of gated Adam beside optax's Adam, on hard gradients and on a language model."""
+
+import pydoc_data.topics
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
 
 import accumax
+from accumax.slm.config import Config
+from accumax.slm.model import Compute, Llama
 
 SIZE = 512
 
@@ -55,3 +61,41 @@ def update_errors(pattern, windows, k=4, before=(), total=lambda t: 1.0, **adam)
 def mean_error(*args, **kwargs):
     errors, norms = update_errors(*args, **kwargs)
     return float(errors.sum() / norms.sum())
+
+
+SECOND_MOMENTS = ("square_of_mean", "mean_of_squares", "sum_of_squares")
+
+
+def language_model_errors(k, steps, width, layers, clip=None):
+    """Each second moment's mean relative error, along a run that big-batch Adam steers."""
+    config = Config(256, width, 3 * width, layers, width // 32, 1, 32)
+    graph, params = nnx.split(Llama.random(config, 0))
+    text = np.frombuffer("".join(pydoc_data.topics.topics.values()).encode(), np.uint8)
+    starts = np.random.default_rng(0).integers(len(text) - 65, size=(steps, k, 1, 1))
+    before = [optax.clip_by_global_norm(clip)] if clip else []
+    plain = optax.chain(*before, optax.adam(3e-3))
+    txs = {
+        name: accumax.chain(*before, accumax.gated_adam(3e-3, k, second_moment=name))
+        for name in SECOND_MOMENTS[: 1 if clip else None]
+    }
+
+    def loss(params, tokens):
+        return nnx.merge(graph, params).token_losses(tokens[:, :-1], tokens[:, 1:], Compute()).mean()
+
+    def window(carry, micros):
+        params, plain_state, states = carry
+        grads = jax.grad(loss)(params, micros.reshape(k, -1))
+        wanted, plain_state = plain.update(grads, plain_state)
+
+        def micro(carry, tokens):
+            grads = jax.grad(loss)(params, tokens)
+            return {name: tx.update(grads, carry[name][1]) for name, tx in txs.items()}, None
+
+        found, _ = jax.lax.scan(micro, {name: (wanted, states[name]) for name in txs}, micros)
+        errors = [optax.tree.norm(optax.tree.sub(found[name][0], wanted)) for name in txs]
+        carry = optax.apply_updates(params, wanted), plain_state, {n: found[n][1] for n in txs}
+        return carry, jnp.array(errors) / optax.tree.norm(wanted)
+
+    start = params, plain.init(params), {name: tx.init(params) for name, tx in txs.items()}
+    batches = text[starts + np.arange(65)].astype(np.int32)
+    return dict(zip(txs, jax.lax.scan(window, start, batches)[1].mean(0).tolist(), strict=True))

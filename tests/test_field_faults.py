@@ -19,7 +19,8 @@ SGDS = {
     ),
 } | {
     name: lambda k=2, rate=1.0, name=name, **kw: accumax.chain(
-        accumax.gated_adam(rate, k, 0.0, eps=2.0**30, second_moment=name, **kw), optax.scale(2.0**30)
+        accumax.gated_adam(rate, k, 0.0, eps=2.0**30, second_moment=name, **kw),
+        optax.scale(2.0**30),
     )
     for name in ("square_of_mean", "mean_of_squares", "sum_of_squares")
 }

@@ -15,7 +15,7 @@ from accumax.slm.config import Config
 _BFLOAT16_WIDTH = 384
 
 
-def faster_precision(config: Config) -> str:
+def faster_precision(config: Config, tokens: int) -> str:
     if config.hidden_size < _BFLOAT16_WIDTH:
         return "float32"
     device = jax.devices()[0]

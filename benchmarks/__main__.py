@@ -1,0 +1,41 @@
+"""accumax beside its peers: `python -m benchmarks [SECTION ...]`. Prints Markdown tables."""
+
+import argparse
+import os
+import platform
+
+import jax
+import optax
+
+from benchmarks import accuracy, library, trainer, wide
+
+SECTIONS = {
+    "memory": library.memory,
+    "streaming": library.streaming,
+    "window": library.window,
+    "wide-streaming": wide.streaming,
+    "wide-fused": wide.fused,
+    "nnx": wide.nnx_optimizer,
+    "precision": trainer.precision,
+    "trainer": trainer.training,
+    "inference": trainer.inference,
+    "anchor": accuracy.patterns,
+    "anchor-lm": accuracy.language_model,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+parser.add_argument("--torch-python", help="a Python with torch and transformers, if not this one")
+arguments = parser.parse_args()
+if unknown := set(arguments.sections) - SECTIONS.keys():
+    parser.error(f"no section is called {', '.join(unknown)}")
+trainer.TORCH_PYTHON = arguments.torch_python or trainer.TORCH_PYTHON
+
+print(
+    f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
+    f"JAX {jax.__version__}, optax {optax.__version__}"
+)
+for name in arguments.sections or SECTIONS:
+    print(f"\n## {name}\n\n{SECTIONS[name].__doc__}\n")
+    SECTIONS[name]()
+    jax.clear_caches()

@@ -1,0 +1,104 @@
+"""Sizes that nothing was tuned for. Speed-ups above 1 and memory below 1 favour accumax."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from benchmarks import harness as h
+
+METHODS = ("gated_adamw", "accumulate(adamw)", "gated_sgd")
+
+
+def streaming():
+    """Streaming `update`. Each cell: speed-up over MultiSteps, and memory as a fraction of its."""
+    h.header("Parameters", "Leaves", "K", *(f"`{name}`" for name in METHODS))
+    for count, leaves, k in [
+        (10**4, 3, 1),
+        (10**4, 3, 8),
+        (10**4, 3, 512),
+        (10**6, 30, 2),
+        (10**6, 30, 64),
+        (3 * 10**6, 3000, 8),
+        (10**7, 30, 1),
+        (135 * 10**6, 270, 4),
+    ]:
+        params = [jnp.full(count // leaves, 0.01, jnp.float32) for _ in range(leaves)]
+        cells = []
+        for name in METHODS:
+            times, (ours, theirs) = h.stream_race(name, k, params, seconds=1, rounds=3)
+            cells.append(f"{times[1] / times[0]:.2f}×, {ours.bytes / theirs.bytes:.2f}")
+        h.row(f"{count:,}", leaves, k, *cells)
+        jax.clear_caches()
+
+
+def _mlp(width, depth, stacked):
+    weights = jax.random.normal(jax.random.key(0), (depth, width, width)) / width**0.5
+
+    def loss(params, x):
+        if stacked:
+            x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params)
+        else:
+            x = functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x)
+        return jnp.mean(x**2)
+
+    return loss, weights if stacked else list(weights)
+
+
+def fused():
+    """`make_step` with `gated_adamw` on an MLP. Speed-up and memory fraction against each peer."""
+    h.header("Parameters", "Layers", "K", "Micro-batch", "MultiSteps", "microbatch", "Compile, s (MultiSteps)")
+    make, plain = h.METHODS["gated_adamw"]
+    for width, depth, stacked, k, micro in [
+        (58, 3, False, 1, 8),
+        (58, 3, False, 8, 8),
+        (256, 16, False, 2, 4),
+        (256, 16, False, 512, 4),
+        (256, 16, True, 8, 1024),
+        (64, 300, False, 8, 16),
+        (1024, 16, False, 1, 32),
+        (1024, 16, False, 8, 32),
+        (1024, 16, True, 8, 32),
+        (2048, 32, True, 4, 32),
+    ]:
+        problem = *_mlp(width, depth, stacked), jax.random.normal(jax.random.key(1), (k * micro, width))
+        ours = h.fused(make(k), *problem)
+        peers = [peer(plain, k, *problem) for peer in (h.multisteps, h.microbatch)]
+        own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=1, rounds=3)
+        h.row(
+            f"{h.size(problem[1]):,}",
+            f"{depth} {'stacked' if stacked else 'listed'}",
+            k,
+            micro,
+            *(f"{t / own:.2f}×, {ours.bytes / p.bytes:.2f}" for t, p in zip(times, peers, strict=True)),
+            f"{ours.compile_seconds:.1f} ({peers[0].compile_seconds:.1f})",
+        )
+
+
+def nnx_optimizer():
+    """A training window through `nnx.Optimizer`, K = 8: speed-up over MultiSteps."""
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def train(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
+
+    def window(width, tx):
+        model = nnx.Sequential(*(nnx.Linear(width, width, rngs=nnx.Rngs(i)) for i in range(8)))
+        optimizer, x = nnx.Optimizer(model, tx, wrt=nnx.Param), jnp.ones((16, width))
+
+        def run():
+            for _ in range(8):
+                train(model, optimizer, x)
+            jax.block_until_ready(nnx.state(model))
+
+        return run
+
+    h.header("Parameters", *(f"`{name}`" for name in METHODS))
+    for width in (32, 1024):
+        cells = []
+        for make, plain in (h.METHODS[name] for name in METHODS):
+            ours, theirs = h.race(window(width, make(8)), window(width, optax.MultiSteps(plain, 8)))
+            cells.append(f"{theirs / ours:.2f}×")
+        h.row(f"{8 * width * (width + 1):,}", *cells)
