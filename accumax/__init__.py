@@ -11,8 +11,8 @@ from accumax._momentum import gated_muon, gated_sgd
 from accumax._noise import noise_scale
 from accumax._progress import Progress, progress
 from accumax._scaling import half_life_rule, linear_rule, square_root_rule
+from accumax._state import WindowState
 from accumax._step import make_step
-from accumax._window import WindowState
 
 __all__ = [
     "DoesNotFit",

@@ -15,8 +15,7 @@ import optax
 from accumax import _word
 from accumax._gate import when
 from accumax._method import Call, Method, Stages, run
-from accumax._passes import update_when
-from accumax._trees import Scalar, Tree, cast_like, zero_sums
+from accumax._trees import Scalar, Tree, zero_sums, zero_unless
 from accumax._window import share
 
 
@@ -25,7 +24,7 @@ class AnchoredAdamState(NamedTuple):
 
     count: jax.Array
     bound: jax.Array  # R, so that a checkpoint decodes itself.
-    gain: jax.Array  # Per leaf, how much what precedes Adam enlarged the last mean gradient.
+    gain: jax.Array | None  # Per leaf, how much the members ahead enlarged the last gradient.
     word: Tree
     mu: Tree
     nu: Tree
@@ -41,6 +40,10 @@ def _moments(buffer: Tree, state: AnchoredAdamState) -> tuple[Tree, Tree]:
         )
 
     return read(0, state.mu), read(1, state.nu)
+
+
+def _without_words(tree: Tree, state: AnchoredAdamState) -> Tree:
+    return jax.tree.map(lambda x, word: x if word is None else None, tree, state.word)
 
 
 def _numbered(tree: Tree) -> Tree:
@@ -64,7 +67,7 @@ def scale_by_anchored_adam(
         return AnchoredAdamState(
             count=jnp.zeros([], jnp.int32),
             bound=_word.bound(b1, b2) if packed else jnp.ones([], jnp.float32),
-            gain=jnp.ones(len(jax.tree.leaves(buffer)), jnp.float32),
+            gain=None,
             word=zeros(jnp.uint32, words=True),
             mu=zeros(None, words=False),
             nu=zeros(None, words=False),
@@ -88,87 +91,102 @@ class Anchored(Method):
     sees_mean = True
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
-        return zero_sums(params), self.optimizer.init(zero_sums(params))
+        adam, *rest = self.optimizer.init(zero_sums(params))
+        # The carried error passes through `before` too, and must not come out enlarged. Clips
+        # cannot enlarge it; for anything else it is measured and undone.
+        if any(
+            getattr(tx.update, "__module__", None) != optax.clip.__module__ for tx in self.before
+        ):
+            adam = adam._replace(gain=jnp.ones(len(jax.tree.leaves(params)), jnp.float32))
+        return zero_sums(params), (adam, *rest)
 
     def close(
         self, gate: jax.Array, buffer: Tree, stages: Stages, scale: jax.Array, call: Call
     ) -> tuple[Tree, Tree, Stages]:
+        adam, *rest = stages.optimizer
+
         def norms(tree: Tree) -> jax.Array:
             return jnp.array([optax.tree.norm(x) for x in jax.tree.leaves(tree)], jnp.float32)
 
-        def prepare(mean: Tree, carry: Tree) -> tuple[Tree, Tree]:
-            prepared, before = run(self.before, mean, carry[0], call)
-            return cast_like(prepared, mean), (before, norms(mean))
+        def prepare(carry: Tree) -> Tree:
+            mean, before, raw = carry
+            return *run(self.before, mean, before, call), None if raw is None else norms(mean)
 
         if self.before:
-            adam, *rest = stages.optimizer
-            _, buffer, (before, raw) = update_when(
-                gate, prepare, buffer, (stages.before, adam.gain), overwrite=True
-            )
-            # The carried error passes through `before` too, and must not come out enlarged.
-            gain = when(gate, lambda _: jnp.fmax(share(norms(buffer), raw), 1), adam.gain)
-            stages = Stages(before, (adam._replace(gain=gain), *rest), stages.after)
+            buffer, before, raw = when(gate, prepare, (buffer, stages.before, adam.gain))
+            if raw is not None:
+                gain = when(gate, lambda _: jnp.fmax(share(norms(buffer), raw), 1), adam.gain)
+                adam = adam._replace(gain=gain)
+            stages = Stages(before, (adam, *rest), stages.after)
         return super().close(gate, buffer, stages, scale, call)
 
     def reopen(
         self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
     ) -> tuple[Tree, optax.OptState]:
-        # Three passes, each of which writes one tree in place. As one, XLA would copy both trees.
+        # In passes that each write one tree in place. As one expression, XLA would copy them all.
         adam, *rest = state
         b1, b2 = self.b1, self.b2
 
-        def momentum(carry: Tree) -> Tree:
-            buffer, adam = carry
-            return optax.tree.update_moment(buffer, _moments(buffer, adam)[0], b1, 1), adam
+        def exact(adam: AnchoredAdamState) -> AnchoredAdamState:
+            mean = _without_words(buffer, adam)
+            return adam._replace(
+                mu=optax.tree.update_moment(mean, adam.mu, b1, 1),
+                nu=optax.tree.update_moment_per_elem_norm(mean, adam.nu, b2, 2),
+            )
 
-        def moments(carry: Tree) -> Tree:
-            m, adam = carry
-            anchor, v = _moments(m, adam)
-            mean = jax.tree.map(lambda m, anchor: (m - b1 * anchor) / (1 - b1), m, anchor)
-            v = optax.tree.update_moment_per_elem_norm(mean, v, b2, 2)
-            return m, self._store(m, v, adam)
+        def momentum(buffer: Tree) -> Tree:
+            return optax.tree.update_moment(buffer, _moments(buffer, adam)[0], b1, 1)
 
-        def start(carry: Tree) -> Tree:
-            m, adam = carry
-            return self._carried(m, adam), adam
+        def words(adam: AnchoredAdamState) -> AnchoredAdamState:
+            anchor, v = _moments(buffer, adam)
+            mean = jax.tree.map(lambda m, anchor: (m - b1 * anchor) / (1 - b1), buffer, anchor)
+            return self._pack(buffer, optax.tree.update_moment_per_elem_norm(mean, v, b2, 2), adam)
 
-        for body in (momentum, moments, start):
-            buffer, adam = when(gate, body, (buffer, adam))
-        return buffer, (adam, *rest)
+        if jax.tree.leaves(adam.mu):
+            # Taking the gate from this loop orders it before the buffer is overwritten.
+            adam, gate = when(gate, lambda c: (exact(c[0]), True), (adam, False))
+        if not jax.tree.leaves(adam.word):
+            return zero_unless(~gate, buffer), (adam, *rest)
+        buffer = when(gate, momentum, buffer)
+        adam = when(gate, words, adam)
+        return when(gate, lambda m: self._carried(m, adam), buffer), (adam, *rest)
 
-    def _store(self, m: Tree, v: Tree, adam: AnchoredAdamState) -> AnchoredAdamState:
-        bound = _word.bound(self.b1, self.b2) if jax.tree.leaves(adam.word) else adam.bound
+    def _pack(self, m: Tree, v: Tree, adam: AnchoredAdamState) -> AnchoredAdamState:
+        bound = _word.bound(self.b1, self.b2)
 
-        def pack(i: int, m: jax.Array, v: jax.Array, word: Any) -> jax.Array | None:
+        def pack(m: jax.Array, v: jax.Array, word: Any) -> jax.Array | None:
             if word is None:
                 return None
-            seed = adam.count * adam.gain.size + i
-            return _word.pack(m.astype(jnp.float32), v.astype(jnp.float32), bound, seed)
+            return _word.pack(m.astype(jnp.float32), v.astype(jnp.float32), bound, adam.count)
 
-        def exact(new: Tree) -> Tree:
-            return jax.tree.map(lambda x, word: x if word is None else None, new, adam.word)
+        return adam._replace(bound=bound, word=jax.tree.map(pack, m, v, adam.word))
 
-        word = jax.tree.map(pack, _numbered(m), m, v, adam.word)
-        return adam._replace(bound=bound, word=word, mu=exact(m), nu=exact(v))
+    def _units(self, tree: Tree, adam: AnchoredAdamState) -> Tree:
+        """For each leaf, what turns momentum into the buffer's units."""
+        unit = self.b1 / (1 - self.b1)
+        return jax.tree.map(
+            lambda i: unit if adam.gain is None else unit / adam.gain[i], _numbered(tree)
+        )
 
     def _carried(self, m: Tree, adam: AnchoredAdamState) -> Tree:
-        """The next buffer: what the anchor misses of `m`, in units of the gradient."""
+        """The next buffer: what the anchor misses of `m`."""
 
-        def carried(i: int, m: jax.Array, anchor: jax.Array) -> jax.Array:
-            return self.b1 / (1 - self.b1) / adam.gain[i] * (m - anchor)
+        def carried(m: jax.Array, anchor: jax.Array, unit: Scalar, word: Any) -> jax.Array:
+            return jnp.zeros_like(m) if word is None else unit * (m - anchor)
 
-        return jax.tree.map(carried, _numbered(m), m, _moments(m, adam)[0])
+        return jax.tree.map(carried, m, _moments(m, adam)[0], self._units(m, adam), adam.word)
 
     def to_plain(self, buffer: Tree, state: optax.OptState) -> optax.OptState:
         adam, *rest = state
         anchor, v = _moments(buffer, adam)
-        factor = share(jnp.asarray(1 - self.b1), jnp.asarray(self.b1)) * adam.gain
-        m = jax.tree.map(lambda i, a, b: a + factor[i] * b, _numbered(buffer), anchor, buffer)
+        m = jax.tree.map(lambda a, b, u: a + share(b, u), anchor, buffer, self._units(buffer, adam))
         return optax.ScaleByAdamState(adam.count, m, v), *rest
 
     def from_plain(
         self, plain: optax.OptState, buffer: Tree, state: optax.OptState
     ) -> tuple[Tree, optax.OptState]:
         (count, m, v), *rest = plain
-        adam = self._store(m, v, state[0]._replace(count=count))
+        adam = state[0]
+        adam = adam._replace(count=count, mu=_without_words(m, adam), nu=_without_words(v, adam))
+        adam = self._pack(m, v, adam) if jax.tree.leaves(adam.word) else adam
         return self._carried(m, adam), (adam, *rest)

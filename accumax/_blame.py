@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from accumax._state import WindowState
 from accumax._trees import Tree, find, is_inexact
-from accumax._window import WindowState
 
 
 def flat(tree: Tree) -> np.ndarray:
@@ -76,7 +76,7 @@ class Pipelines:
             _, state = self.feeds[0](1.0, state)
             if not (counters := find(state, kinds)):
                 break
-            if counters[0][0] == 0:
+            if np.ravel(counters[0][0])[0] == 0:  # Each of them starts with its micro-step.
                 return k
         raise ValueError("The K of `tx` cannot be read from its state. Pass `every=`.")
 

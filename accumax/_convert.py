@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from accumax._method import Stages
+from accumax._state import Fields, WindowState, pack, unpack
 from accumax._trees import Tree, cast_like, find, map_nodes
-from accumax._window import Window, WindowState
+from accumax._window import Window
 
 
 def from_optax(
@@ -29,7 +30,7 @@ def from_optax(
     """
     window = _window(tx)
     method = window.method
-    state = window.init(params)
+    state = unpack(window.init(params))
     multi, plain = _unwrap(optax_state)
     stages = _transplant(plain, jax.eval_shape(lambda: _plain(window, state)))
     buffer, optimizer = method.from_plain(stages.optimizer, state.buffer, state.stages.optimizer)
@@ -46,7 +47,7 @@ def from_optax(
         buffer = optax.tree.add_scale(buffer, pending / length, cast_like(multi.acc_grads, buffer))
         new = new._replace(micro_step=pending, weight=pending, length=length, total=length)
     new = new._replace(buffer=buffer, stages=stages._replace(optimizer=optimizer))
-    return _copy(cast_like(new, state))
+    return _copy(pack(cast_like(new, state)))
 
 
 def to_optax(
@@ -65,22 +66,22 @@ def to_optax(
         2.0
     """
     window = _window(tx)
-    state = window.reopen(state, None)
+    fields = window.reopen(unpack(state), None)
     multi, plain = _unwrap(like)
-    pending = int(state.micro_step)
-    if pending and not (multi and window.method.linear and state.weight == pending):
+    pending = int(fields.micro_step)
+    if pending and not (multi and window.method.linear and fields.weight == pending):
         raise ValueError(
             f"The state is {pending} micro-batches into a window, whose gradients would be lost. "
             "Finish the window first. Only `optax.MultiSteps` can take over an open window, and "
             "only an unweighted one of `accumulate` or of a gated method that is no estimator."
         )
-    start = state._replace(buffer=optax.tree.zeros_like(state.buffer)) if pending else state
+    start = fields._replace(buffer=optax.tree.zeros_like(fields.buffer)) if pending else fields
     filled = _transplant(_plain(window, start), plain)
     if multi is None:
         return _copy(filled)
 
     if pending:
-        mean = optax.tree.scale(state.total / pending, state.buffer)
+        mean = optax.tree.scale(fields.total / pending, fields.buffer)
     else:
         mean = optax.tree.zeros_like(multi.acc_grads)
 
@@ -88,8 +89,8 @@ def to_optax(
         if not isinstance(node, optax.MultiStepsState):
             return inner
         return node._replace(
-            mini_step=state.micro_step,
-            gradient_step=state.step,
+            mini_step=fields.micro_step,
+            gradient_step=fields.step,
             inner_opt_state=inner,
             acc_grads=cast_like(mean, node.acc_grads),
         )
@@ -113,7 +114,7 @@ def _copy(state: Tree) -> Tree:
     return jax.tree.map(jnp.copy, state)
 
 
-def _plain(window: Window, state: WindowState) -> Stages:
+def _plain(window: Window, state: Fields) -> Stages:
     optimizer = window.method.to_plain(state.buffer, state.stages.optimizer)
     return state.stages._replace(optimizer=optimizer)
 

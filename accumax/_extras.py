@@ -16,7 +16,7 @@ ROWS = 8
 
 
 def empty_table() -> jax.Array:
-    return jnp.zeros((ROWS, 3), float)
+    return jnp.zeros(ROWS * 3, float)
 
 
 def record(
@@ -29,7 +29,7 @@ def record(
             f"At most {ROWS} scalar extra arguments can be averaged over a window, but there are "
             f"{count}. Pass those that need no averaging as one array."
         )
-    means = []
+    table, means = table.reshape(ROWS, 3), []
     for path, x in leaves:
         if _is_real_scalar(x):
             # 24 bits are exact in float32, and 0 marks a free row.
@@ -41,7 +41,7 @@ def record(
             dtype = jnp.result_type(x, float)
             x = (total / jnp.where(seen != 0, seen, 1)).astype(dtype)
         means.append(x)
-    return table, structure.unflatten(means)
+    return table.ravel(), structure.unflatten(means)
 
 
 def _is_real_scalar(x: Any) -> bool:

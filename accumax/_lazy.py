@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from accumax._checks import Every, check_count, check_decay
+from accumax._gate import when
 from accumax._method import Call, Method, Stages, run
-from accumax._passes import update_when
 from accumax._trees import Scalar, Tree, cast_like, zero_sums
 from accumax._window import Window
 
@@ -37,14 +37,14 @@ class Lazy(Method):
     def add(
         self, buffer: Tree, state: optax.OptState, grads: Tree, share: Scalar, call: Call
     ) -> tuple[Tree, optax.OptState]:
-        def update(_: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState]:
+        def update(carry: Tree) -> Tree:
             typed = jax.tree.map(lambda g, like: g.astype(like.dtype), grads, call.like)
-            updates, (new,) = run([self.inner], typed, (state,), call)
-            return cast_like((updates, new), (buffer, state))
+            updates, (state,) = run([self.inner], typed, (carry[1],), call)
+            return cast_like((updates, state), carry)
 
         if self.may_skip:
-            return update_when(jnp.asarray(share != 0), update, buffer, state, overwrite=True)[1:]
-        return update(buffer, state)
+            return when(jnp.asarray(share != 0), update, (buffer, state))
+        return update((buffer, state))
 
     def close(
         self, gate: jax.Array, buffer: Tree, stages: Stages, scale: jax.Array, call: Call

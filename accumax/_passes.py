@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from accumax._gate import when
+from accumax._gate import loop_when, when
 from accumax._trees import Tree, cast_like, is_inexact, varying_axes, zero_unless
 
 
@@ -36,13 +36,17 @@ def update_when(
     spare = {i: jnp.zeros_like(out) for i, out in enumerate(outputs) if i not in reused}
 
     def body(carry: Tree) -> Tree:
-        sums, state, _ = carry
+        sums, state, _, marks = carry
         updates, state = update(buffer_structure.unflatten(sums), state)
         updates = jax.tree.leaves(updates)
         sums = [updates[i] if i in reused else x for i, x in enumerate(sums)]
-        return sums, state, {i: updates[i] for i in spare}
+        # On a CPU, XLA would compile the whole loop as one kernel, slowly and for one thread,
+        # unless it holds an operation that such a kernel cannot.
+        return sums, state, {i: updates[i] for i in spare}, jnp.sort(marks + 1)
 
-    sums, state, spare = when(gate, body, (sums, state, spare))
+    carry = sums, state, spare, jnp.zeros(2, jnp.int32)
+    sums, state, spare, marks = (loop_when if reused else when)(gate, body, carry)
+    gate = marks[0] > 0
     updates = [
         zero_unless(gate, sums[i].astype(out.dtype)) if i in reused else spare[i]
         for i, out in enumerate(outputs)

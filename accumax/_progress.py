@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from accumax._checks import is_traced
+from accumax._state import WindowState
 from accumax._trees import Tree, find
-from accumax._window import WindowState
 
 
 class Progress(NamedTuple):
@@ -40,7 +40,8 @@ def progress(state: Tree) -> Progress:
         1
     """
     # NNX wraps each array in a variable, whose one leaf is the array.
-    found = [Progress(*jax.tree.leaves(window[:4])) for window in find(state, WindowState)]
+    counters = [jax.tree.leaves(window.counters)[0] for window in find(state, WindowState)]
+    found = [Progress(c[..., 0], c[..., 1], c[..., 2] != 0, c[..., 3]) for c in counters]
     if not found:
         raise ValueError(
             f"This {type(state).__name__} holds no accumax state. Pass the optimizer's state."

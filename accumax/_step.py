@@ -12,6 +12,7 @@ from accumax._accumulate import Exact
 from accumax._checks import check_accumulable, check_count, is_traced
 from accumax._method import Call
 from accumax._split import Split, batch_size
+from accumax._state import WindowState, pack, unpack
 from accumax._sweep import Sums, Sweep
 from accumax._trees import (
     Tree,
@@ -25,7 +26,7 @@ from accumax._trees import (
     vary,
     zero_unless,
 )
-from accumax._window import WHOLE, Window, WindowState, read_gradients, share
+from accumax._window import WHOLE, Window, read_gradients, share
 
 AxisName = str | tuple[str, ...]
 
@@ -124,10 +125,10 @@ def make_step(
             kwargs = {"model_state": model_state} if has_state else {}
             if key is not None:
                 kwargs["key"] = jax.random.fold_in(key, replicas.index() * weights.size + index)
-            return _unpack(loss_fn(params, micro, *args, **kwargs), has_aux, has_state)
+            return _read_loss(loss_fn(params, micro, *args, **kwargs), has_aux, has_state)
 
         _, like = read_gradients(differentiated(params), params, differentiated(params))
-        start = window.reopen(state if own else window.init(params), like)
+        start = window.reopen(unpack(state if own else window.init(params)), like)
         start, unit = window.open_whole(start, replicas.sum(weights.sum()))
 
         local = replicas.local(params)
@@ -180,7 +181,7 @@ def make_step(
         call = Call(params, like, extras)
         updates, end = window.close(end, closing, call, sums.weight)
         if own:
-            state = end
+            state = pack(end)
         else:
             updates, state = _update_once(tx, updates, state, call, sums.weight)
         result = (optax.apply_updates(params, updates), state, metrics)
@@ -189,7 +190,7 @@ def make_step(
     return step
 
 
-def _unpack(output: Any, has_aux: bool, has_state: bool) -> tuple[jax.Array, tuple[Tree, Tree]]:
+def _read_loss(output: Any, has_aux: bool, has_state: bool) -> tuple[jax.Array, tuple[Tree, Tree]]:
     loss, rest = output if (has_aux or has_state) and isinstance(output, tuple) else (output, None)
     paired = isinstance(rest, tuple) and len(rest) == 2
     if (

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from accumax._gate import repeat, when
+from accumax._gate import when
 from accumax._method import Call
 from accumax._split import Split
 from accumax._trees import (
@@ -58,19 +59,20 @@ class Sweep:
         if undo is not None:
             wanted &= unit != undo
 
-        def visit(index: jax.Array, size: int, sums: Sums) -> Sums:
-            return self._visit(sums, split.take(index, size), index, unit, undo)
+        def visit(size: int, sums: Sums, index: jax.Array) -> tuple[Sums, None]:
+            def add(sums: Sums) -> Sums:
+                return cast_like(
+                    self._visit(sums, split.take(index, size), index, unit, undo), sums
+                )
 
-        def last(sums: Sums) -> Sums:
-            return visit(jnp.int32(split.count), split.remainder, sums)
+            # Empty micro-batches are left out, since a zero cotangent would still spread their NaN.
+            always = not self.may_be_empty and undo is None
+            return add(sums) if always else when(wanted[index], add, sums), None
 
-        # Empty micro-batches are left out, since a zero cotangent would still spread their NaN.
-        trips, order = jnp.int32(split.count), jnp.arange(split.count, dtype=jnp.int32)
-        if self.may_be_empty or undo is not None:
-            trips = wanted[: split.count].sum()
-            order = jnp.argsort(~wanted[: split.count]).astype(jnp.int32)
-        sums = repeat(trips, split.count, lambda i, sums: visit(order[i], split.size, sums), sums)
-        return when(wanted[-1], last, sums) if split.remainder else sums
+        sums, _ = lax.scan(partial(visit, split.size), sums, jnp.arange(split.count))
+        return (
+            visit(split.remainder, sums, jnp.asarray(split.count))[0] if split.remainder else sums
+        )
 
     def _visit(
         self, sums: Sums, micro: Tree, index: jax.Array, unit: jax.Array, undo: jax.Array | None
@@ -108,7 +110,7 @@ class Sweep:
         return Sums(
             buffer,
             optimizer,
-            cast_like(model_state, sums.model_state),
+            model_state,
             sums.loss + weight * loss,
             jax.tree.map(lambda total, x: _add_aux(total, weight, x), sums.aux, aux),
             sums.weight + weight,

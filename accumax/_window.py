@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from accumax import _checks, _extras
-from accumax._method import Call, Method, Stages
+from accumax._method import Call, Method
+from accumax._state import Fields, WindowState, pack, unpack
 from accumax._trees import (
     Scalar,
     Tree,
@@ -27,21 +28,6 @@ from accumax._trees import (
 
 # As `flush=`, says that one call is a whole window. `make_step` sends it through optax's wrappers.
 WHOLE = "whole window"
-
-
-class WindowState(NamedTuple):
-    """The state of every accumax transformation. Read it with `progress`."""
-
-    micro_step: jax.Array  # Micro-batches in the open window.
-    step: jax.Array  # Updates so far.
-    updated: jax.Array  # Whether the last call updated. The buffer is then due to be reopened.
-    skipped: jax.Array  # Micro-gradients dropped so far.
-    length: jax.Array  # The open window's K, fixed when it opens.
-    weight: jax.Array  # Its Σw so far.
-    total: jax.Array  # The buffer holds its start plus Σ w·g / total.
-    extras: jax.Array
-    buffer: Tree
-    stages: Stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,18 +54,7 @@ class Window:
         _checks.check_accumulable(stages)
         # A weak type would change on the first update and force a recompile.
         buffer, stages = shard_like_params((buffer, cast_like(stages, stages)), params)
-        return WindowState(
-            micro_step=jnp.zeros([], jnp.int32),
-            step=jnp.zeros([], jnp.int32),
-            updated=jnp.zeros([], bool),
-            skipped=jnp.zeros([], jnp.int32),
-            length=jnp.zeros([], jnp.int32),
-            weight=jnp.zeros([], float),
-            total=jnp.zeros([], float),
-            extras=_extras.empty_table(),
-            buffer=buffer,
-            stages=stages,
-        )
+        return pack(Fields(*[jnp.int32(0)] * 7, _extras.empty_table(), buffer, stages))
 
     def update(
         self,
@@ -105,7 +80,7 @@ class Window:
             (whole, structure, static),
         )  # fmt: skip
         if sums is not None:
-            state = state._replace(step=_checks.check_totals_agree(state.step, *sums))
+            state = state._replace(counters=_checks.check_totals_agree(state.counters, *sums))
         return result, state
 
     @functools.cached_property
@@ -116,7 +91,7 @@ class Window:
     def _update(
         self,
         updates: Tree,
-        state: WindowState,
+        stored: WindowState,
         params: Tree,
         weight: jax.Array | None,
         total_weight: jax.Array | None,
@@ -124,7 +99,7 @@ class Window:
         data: list[Any],
         static: tuple[bool, Any, tuple[Any, ...]],
     ) -> tuple[Tree, WindowState, tuple[jax.Array, jax.Array] | None]:
-        whole, structure, fixed = static
+        state, (whole, structure, fixed) = unpack(stored), static
         extras = structure.unflatten(
             f if x is None else x for x, f in zip(data, fixed, strict=True)
         )
@@ -170,9 +145,9 @@ class Window:
             result = jax.tree.map(
                 lambda g, u: None if g is None else u, updates, result, is_leaf=is_none
             )
-        return result, state, sums
+        return result, pack(state), sums
 
-    def reopen(self, state: WindowState, like: Tree) -> WindowState:
+    def reopen(self, state: Fields, like: Tree) -> Fields:
         """Starts the buffer afresh if the last call updated.
 
         Doing this at the close would overwrite a buffer that the updates are still to be read
@@ -184,7 +159,7 @@ class Window:
         stages = state.stages._replace(optimizer=optimizer)
         return state._replace(buffer=buffer, stages=stages, updated=jnp.zeros_like(state.updated))
 
-    def open(self, state: WindowState, total: Scalar | None = None) -> WindowState:
+    def open(self, state: Fields, total: Scalar | None = None) -> Fields:
         """Fixes the length and the total of a window that has no micro-batch yet."""
         every = self.every(state.step) if callable(self.every) else self.every
         length = jnp.maximum(jnp.round(every), 1).astype(jnp.int32)
@@ -195,7 +170,7 @@ class Window:
             total=jnp.where(fresh, total, state.total),
         )
 
-    def open_whole(self, state: WindowState, weight: jax.Array) -> tuple[WindowState, jax.Array]:
+    def open_whole(self, state: Fields, weight: jax.Array) -> tuple[Fields, jax.Array]:
         """Prepares for a batch that ends the window. Also returns what to divide its weights by."""
         fresh = (state.weight == 0) & (weight != 0)
         total = jnp.where(fresh, weight, state.total)
@@ -207,8 +182,8 @@ class Window:
         return state._replace(total=total), weight / left
 
     def close(
-        self, state: WindowState, closing: jax.Array, call: Call, weight: jax.Array
-    ) -> tuple[Tree, WindowState]:
+        self, state: Fields, closing: jax.Array, call: Call, weight: jax.Array
+    ) -> tuple[Tree, Fields]:
         """Ends the window if `closing`. `weight` is what `call.extras` count for."""
         table, extras = _extras.record(state.extras, call.extras, weight)
         gate = closing & (state.weight != 0)

@@ -22,6 +22,7 @@ def bound(b1: Scalar, b2: Scalar) -> jax.Array:
     return jnp.asarray((1 - b1) / jnp.sqrt((1 - b2) * (1 - b1**2 / b2)), jnp.float32)
 
 
+@jax.jit(inline=True)  # Traced once for each shape, not for each leaf.
 def unpack(word: jax.Array, bound: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The anchor m̂ and v."""
     v = lax.bitcast_convert_type(word >> 12 << 11, jnp.float32)
@@ -30,6 +31,7 @@ def unpack(word: jax.Array, bound: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
+@jax.jit
 def pack(m: jax.Array, v: jax.Array, bound: jax.Array, seed: jax.Array) -> jax.Array:
     """Rounds both moments stochastically, since rounding v to nearest would stall it."""
     noise = _noise(m.shape, seed)

@@ -10,7 +10,8 @@ def patterns():
     """The update's mean relative error over 50,000 windows, for each (β₁, β₂)."""
     clip = {"before": [optax.clip_by_global_norm(0.01)]}
     settings = {"(0.9, 0.999)": {}, "with a very active clip": clip} | {
-        str((b1, b2)): {"b1": b1, "b2": b2} for b1, b2 in ((0.9, 0.95), (0.95, 0.999), (0.99, 0.99999))
+        str((b1, b2)): {"b1": b1, "b2": b2}
+        for b1, b2 in ((0.9, 0.95), (0.95, 0.999), (0.99, 0.99999))
     }
     h.header("Gradients", *settings)
     for name in hard.PATTERNS:

@@ -98,7 +98,9 @@ def multisteps(plain, k, loss, params, batch):
 
 
 def microbatch(plain, k, loss, params, batch):
-    grad = optax.microbatch(jax.grad(loss), 1, len(batch) // k, optax.microbatching.AccumulationType.MEAN)
+    grad = optax.microbatch(
+        jax.grad(loss), 1, len(batch) // k, optax.microbatching.AccumulationType.MEAN
+    )
     return Contender(lambda p, s, b: apply(plain)(p, s, grad(p, b)), plain, params, [batch])
 
 

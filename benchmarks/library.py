@@ -15,7 +15,10 @@ def memory():
     h.header("Method", "accumax", "MultiSteps", "microbatch", "Of MultiSteps")
     for name in FUSED:
         make, plain = h.METHODS[name]
-        steps = h.fused(make(8), *problem), *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch))
+        steps = (
+            h.fused(make(8), *problem),
+            *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch)),
+        )
         per_parameter = [f"{step.bytes / h.size(params):.1f}" for step in steps]
         h.row(f"`{name}`", *per_parameter, f"{steps[0].bytes / steps[1].bytes:.2f}×")
 
@@ -37,6 +40,9 @@ def window():
     h.header("Method", "accumax", "MultiSteps", "microbatch", "Over MultiSteps", "Over microbatch")
     for name in FUSED:
         make, plain = h.METHODS[name]
-        steps = h.fused(make(8), *problem), *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch))
+        steps = (
+            h.fused(make(8), *problem),
+            *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch)),
+        )
         times = h.race(*(step.run for step in steps), seconds=10)
         h.row(f"`{name}`", *map(h.ms, times), *(f"{t / times[0]:.2f}×" for t in times[1:]))

@@ -39,4 +39,6 @@ for _ in range(int(rest[2])):
     optimizer.step()
     optimizer.zero_grad()
     with open(rest[3], "a") as metrics:
-        print(json.dumps({"tokens_per_second": 1024 / (time.perf_counter() - started)}), file=metrics)
+        print(
+            json.dumps({"tokens_per_second": 1024 / (time.perf_counter() - started)}), file=metrics
+        )

@@ -100,7 +100,9 @@ def inference():
             jobs[f"`eval`, {size // 1000} kB"] = ["eval", MODEL, text], [text]
         for name, (ours, theirs) in jobs.items():
             commands = [OURS + ours] + ([peer + ours[:2] + theirs] if peer else [])
-            results = [[_measure(c, Path(scratch) / "cache") for _ in range(2)][1] for c in commands]
+            results = [
+                [_measure(c, Path(scratch) / "cache") for _ in range(2)][1] for c in commands
+            ]
             h.row(name, *(f"{seconds:.1f} s, {peak / 1e9:.2f} GB" for seconds, peak, _ in results))
 
 
@@ -108,13 +110,13 @@ def precision():
     """The speed of bfloat16 products over float32's, and what `--precision auto` picks."""
     h.header("Width", "Tokens a micro-batch", "Speed-up", "auto")
     tx = h.METHODS["gated_adamw"][0](4)
-    for width in (64, 128, 256, 384, 768):
+    for width in (64, 256, 768):
         config = Config(256, width, 3 * width, 4, width // 32, width // 64, 32)
-        for examples, context in ((1, 16), (1, 64), (4, 128)):
+        for examples, context in ((1, 16), (4, 128)):
             steps = []
             for dtype in ("float32", "bfloat16"):
                 params, loss = h.language_model(config, Compute(dtype))
                 steps.append(h.fused(tx, loss, params, h.tokens(4 * examples, context)))
             wide, narrow = h.race(*(step.run for step in steps), seconds=1)
-            choice = machine.faster_precision(config, examples * context)
+            choice = machine.faster_precision(width)
             h.row(width, examples * context, f"{wide / narrow:.2f}×", choice)

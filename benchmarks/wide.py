@@ -15,22 +15,24 @@ METHODS = ("gated_adamw", "accumulate(adamw)", "gated_sgd")
 def streaming():
     """Streaming `update`. Each cell: speed-up over MultiSteps, and memory as a fraction of its."""
     h.header("Parameters", "Leaves", "K", *(f"`{name}`" for name in METHODS))
-    for count, leaves, k in [
-        (10**4, 3, 1),
-        (10**4, 3, 8),
-        (10**4, 3, 512),
-        (10**6, 30, 2),
-        (10**6, 30, 64),
-        (3 * 10**6, 3000, 8),
-        (10**7, 30, 1),
-        (135 * 10**6, 270, 4),
+    for count, leaves, form, k in [
+        (10**4, 3, "matrices", 1),
+        (10**4, 3, "matrices", 8),
+        (10**4, 3, "matrices", 512),
+        (10**6, 30, "matrices", 2),
+        (10**6, 30, "matrices", 64),
+        (10**6, 30, "odd vectors", 2),
+        (3 * 10**6, 3000, "matrices", 8),
+        (10**7, 30, "matrices", 1),
+        (135 * 10**6, 270, "matrices", 4),
     ]:
-        params = [jnp.full(count // leaves, 0.01, jnp.float32) for _ in range(leaves)]
+        shape = (count // leaves // 50, 50) if form == "matrices" else (count // leaves | 1,)
+        params = [jnp.full(shape, 0.01, jnp.float32) for _ in range(leaves)]
         cells = []
         for name in METHODS:
             times, (ours, theirs) = h.stream_race(name, k, params, seconds=1, rounds=3)
             cells.append(f"{times[1] / times[0]:.2f}×, {ours.bytes / theirs.bytes:.2f}")
-        h.row(f"{count:,}", leaves, k, *cells)
+        h.row(f"{count:,}", f"{leaves} {form}", k, *cells)
         jax.clear_caches()
 
 
@@ -49,7 +51,15 @@ def _mlp(width, depth, stacked):
 
 def fused():
     """`make_step` with `gated_adamw` on an MLP. Speed-up and memory fraction against each peer."""
-    h.header("Parameters", "Layers", "K", "Micro-batch", "MultiSteps", "microbatch", "Compile, s (MultiSteps)")
+    h.header(
+        "Parameters",
+        "Layers",
+        "K",
+        "Micro-batch",
+        "MultiSteps",
+        "microbatch",
+        "Compile, s (MultiSteps)",
+    )
     make, plain = h.METHODS["gated_adamw"]
     for width, depth, stacked, k, micro in [
         (58, 3, False, 1, 8),
@@ -63,7 +73,10 @@ def fused():
         (1024, 16, True, 8, 32),
         (2048, 32, True, 4, 32),
     ]:
-        problem = *_mlp(width, depth, stacked), jax.random.normal(jax.random.key(1), (k * micro, width))
+        problem = (
+            *_mlp(width, depth, stacked),
+            jax.random.normal(jax.random.key(1), (k * micro, width)),
+        )
         ours = h.fused(make(k), *problem)
         peers = [peer(plain, k, *problem) for peer in (h.multisteps, h.microbatch)]
         own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=1, rounds=3)
@@ -72,7 +85,10 @@ def fused():
             f"{depth} {'stacked' if stacked else 'listed'}",
             k,
             micro,
-            *(f"{t / own:.2f}×, {ours.bytes / p.bytes:.2f}" for t, p in zip(times, peers, strict=True)),
+            *(
+                f"{t / own:.2f}×, {ours.bytes / p.bytes:.2f}"
+                for t, p in zip(times, peers, strict=True)
+            ),
             f"{ours.compile_seconds:.1f} ({peers[0].compile_seconds:.1f})",
         )
 

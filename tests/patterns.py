@@ -80,7 +80,9 @@ def language_model_errors(k, steps, width, layers, clip=None):
     }
 
     def loss(params, tokens):
-        return nnx.merge(graph, params).token_losses(tokens[:, :-1], tokens[:, 1:], Compute()).mean()
+        return (
+            nnx.merge(graph, params).token_losses(tokens[:, :-1], tokens[:, 1:], Compute()).mean()
+        )
 
     def window(carry, micros):
         params, plain_state, states = carry

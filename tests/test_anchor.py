@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from patterns import PATTERNS, mean_error
+from patterns import PATTERNS, language_model_errors, mean_error
 
 import accumax
 from accumax import _word
@@ -44,6 +44,13 @@ def test_a_member_that_enlarges_the_gradient_does_not_enlarge_the_error(before):
 def test_long_windows_and_nesterov():
     assert mean_error("signal and noise", 50, k=1024) < 0.001
     assert mean_error("signal and noise", 1000, nesterov=True) < 0.0035
+
+
+@pytest.mark.parametrize("k", [8, 32])
+def test_along_a_language_model_run(k):
+    errors = language_model_errors(k, 60, width=32, layers=1)
+    assert errors.pop("square_of_mean") < 0.001
+    assert min(errors.values()) > 0.1
 
 
 def test_the_word_keeps_extremes():

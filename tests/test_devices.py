@@ -61,17 +61,16 @@ def test_replicas_with_unequal_counts_equal_the_big_batch(method, check_vma):
 
 
 @pytest.mark.parametrize(
-    "tx",
+    ("tx", "target"),
     [
-        accumax.gated_adam(0.05, 2, second_moment="sum_of_squares"),
-        accumax.gated_sgd(0.05, 2, skip_nonfinite=True),
-        optax.sgd(0.05),
+        (accumax.gated_adam(0.05, 2, second_moment="sum_of_squares"), 1.0),
+        (accumax.gated_sgd(0.05, 2, skip_nonfinite=True), jnp.nan),
+        (optax.sgd(0.05), 1.0),
     ],
 )
-def test_replicas_equal_one_device(tx):
+def test_replicas_equal_one_device(tx, target):
     batches = [make_batch(16, i) for i in range(2)]
-    if "skip_nonfinite=True" in repr(tx):
-        batches[1]["y"] = batches[1]["y"].at[5].set(jnp.nan)
+    batches[1]["y"] = batches[1]["y"].at[5].set(target)
     step = accumax.make_step(loss, tx, micro_batch_size=2, axis_name="data")
     found, _, _ = run(replicated(step, mesh_of((4,))), tx, batches)
     assert_same_path(found, fused(tx, PARAMS, batches, 2)[0], PARAMS, 5e-5)

@@ -111,7 +111,9 @@ class Engine:
 def plan(config: Config, settings: Settings, masked: bool) -> Engine:
     """Settles the precision, the micro-batch and rematerialisation."""
     if settings.precision == "auto":
-        settings = dataclasses.replace(settings, precision=machine.faster_precision(config, settings.context))
+        settings = dataclasses.replace(
+            settings, precision=machine.faster_precision(config.hidden_size)
+        )
 
     def engine(size: int, remat: bool) -> Engine:
         chosen = dataclasses.replace(settings, micro_batch_size=size, remat=remat or settings.remat)

@@ -9,19 +9,14 @@ from pathlib import Path
 import jax
 import psutil
 
-from accumax.slm.config import Config
 
-# Below this width, casting the operands costs more than the faster products save.
-_BFLOAT16_WIDTH = 384
-
-
-def faster_precision(config: Config, tokens: int) -> str:
-    if config.hidden_size < _BFLOAT16_WIDTH:
-        return "float32"
+def faster_precision(width: int) -> str:
     device = jax.devices()[0]
     if device.platform == "cpu":
         flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
         native = "avx512_bf16" in flags or "amx_bf16" in flags
+        # On older JAX, a narrow model loses more to the casts than it gains on the products.
+        native &= width >= 512 or jax.__version_info__ >= (0, 11, 2)
     else:
         native = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
     return "bfloat16" if native else "float32"

@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from accumax._sweep import REFS_ARE_CORRECT
-
 # Marks what a backward pass keeps: the results of products. All else is cheap to compute again.
 _KEPT = "kept"
 _QUERY_BLOCK, _MOST_BLOCKS = 128, 4
@@ -21,21 +19,15 @@ def scan_weights(body: Callable[..., Any], carry: Any, weights: Any, size: int, 
     """`lax.scan` of `body(carry, i, part)` over the parts of `weights` that have `size` rows."""
     count = len(jax.tree.leaves(weights)[0]) // size
 
-    def step(carry: Any, inputs: Any) -> Any:
-        i, part = inputs
-        if part is None:
-            cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-            part = jax.tree.map(lambda w: cut(w, i * size, size), weights)
-        return body(carry, i, part)
+    def step(carry: Any, i: jax.Array) -> Any:
+        # Sliced in here, not by `scan`, a part's gradient is added in place by a single kernel.
+        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        return body(carry, i, jax.tree.map(lambda w: cut(w, i * size, size), weights))
 
-    # Sliced inside the loop, a part's gradient is added in place by one kernel. JAX 0.10 would pad
-    # it to the whole array instead.
-    parts = None
-    if not REFS_ARE_CORRECT:
-        parts = jax.tree.map(lambda w: w.reshape(count, size, *w.shape[1:]), weights)
     policy = None if remat else jax.checkpoint_policies.save_only_these_names(_KEPT)
-    step = jax.checkpoint(step, prevent_cse=False, policy=policy)
-    return lax.scan(step, carry, (jnp.arange(count), parts))
+    return lax.scan(
+        jax.checkpoint(step, prevent_cse=False, policy=policy), carry, jnp.arange(count)
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
