@@ -32,9 +32,10 @@ class Split:
         self.count, self.remainder = divmod(examples, self.size)
         explicit, automatic = 1, 1
         for x in jax.tree.leaves(batch):
-            sharding = jax.typeof(x).sharding
-            mesh = sharding.mesh
-            explicit = math.lcm(explicit, examples // sharding.shard_shape(jnp.shape(x))[0])
+            mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
+            explicit = math.lcm(
+                explicit, math.prod(mesh.shape[a] for a in jax.tree.leaves(spec[0]))
+            )
             automatic = math.lcm(automatic, math.prod(mesh.shape[a] for a in mesh.auto_axes))
         if self.size % explicit:
             raise ValueError(

@@ -85,7 +85,8 @@ def zero_unless(condition: jax.Array, tree: Tree) -> Tree:
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if is_inexact(x)]
+    # `x - x` is NaN unless x is finite. XLA fuses this sum, but would hold `isfinite(x)` whole.
+    checks = [jnp.sum(x - x) == 0 for x in jax.tree.leaves(tree) if is_inexact(x)]
     return jnp.array(checks).all()
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from slm_support import TEXT, TINY, metrics, write
@@ -64,6 +65,8 @@ def test_an_interrupted_run_equals_an_unbroken_one(text, tmp_path):
     assert [path.name for path in saves.iterdir()] == ["120"]
 
 
+# Orbax abandons its other writes when one fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_failed_write_leaves_the_last_checkpoint(cli, text, monkeypatch):
     save, limits = checkpoints.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -79,6 +82,9 @@ def test_a_failed_write_leaves_the_last_checkpoint(cli, text, monkeypatch):
         options = "--steps", 6, "--checkpoint-every", 2, "--out", "run"
         assert "checkpoint is of step 2" in cli("train", text, *TINY, *options, status=1)
     first = metrics("run")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        assert "no room" in cli("train", "--resume", "run", status=1)
     assert "Resuming after step 2" in cli("train", "--resume", "run")
     assert metrics("run")[:4] == first
 

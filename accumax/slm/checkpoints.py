@@ -9,6 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from accumax.slm.errors import UserError
+from accumax.slm.settings import format_bytes
 
 
 def latest_step(folder: Path) -> int:
@@ -30,6 +31,9 @@ def _checkpointer() -> ocp.Checkpointer:
 def save(folder: Path, step: int, tree: Any) -> None:
     """Writes a checkpoint, and only then removes the one before."""
     folder.mkdir(exist_ok=True)
+    needed = sum(x.nbytes for x in jax.tree.leaves(tree))
+    if needed + 10**6 > shutil.disk_usage(folder).free:
+        raise OSError(f"the disk has no room for a checkpoint of {format_bytes(needed)}")
     try:
         with _checkpointer() as checkpointer:
             checkpointer.save(folder.absolute() / str(step), _named(tree))
@@ -41,17 +45,20 @@ def save(folder: Path, step: int, tree: Any) -> None:
         kept = str(latest_step(folder))
         for path in folder.iterdir():
             if path.name != kept:
-                shutil.rmtree(path)
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def restore(folder: Path, step: int, shapes: Any) -> Any:
-    named = _named(shapes)
-    arguments = ocp.checkpoint_utils.construct_restore_args(named)
+    named, arrays = _named(shapes), {}
     try:
         with _checkpointer() as checkpointer:
-            arrays = checkpointer.restore(
-                folder.absolute() / str(step), ocp.args.PyTreeRestore(named, restore_args=arguments)
-            )
+            # Reading an array takes a few copies of it, so one at a time and the largest first.
+            for name in sorted(named, key=lambda name: -named[name].size):
+                item = {name: named[name]}
+                how = ocp.checkpoint_utils.construct_restore_args(item)
+                request = ocp.args.PyTreeRestore(item, restore_args=how, partial_restore=True)
+                array = checkpointer.restore(folder.absolute() / str(step), request)[name]
+                arrays[name] = array.block_until_ready()
     except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read.
         raise UserError(
             f"The checkpoint {folder / str(step)} is damaged ({type(error).__name__}). Restore it "

@@ -22,7 +22,7 @@ from accumax.slm.model import Compute, Llama
 from accumax.slm.settings import SEE_THE_MEAN, Settings, format_bytes
 
 # What a process adds to its size after planning: threads' scratch, checkpoint buffers, the plot.
-_HEADROOM = 150 * 10**6
+_HEADROOM = 120 * 10**6
 
 
 def summed_loss(llama: Llama, batch: Batch, compute: Compute) -> jax.Array:

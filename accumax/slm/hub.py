@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +78,9 @@ def _folder(model: str | Path, patterns: tuple[str, ...]) -> Path:
     if path.is_dir():
         return path
     try:
-        with (
-            huggingface_hub.utils.disable_progress_bars()
-            if patterns is _DESCRIPTION
-            else contextlib.nullcontext()
-        ):
+        # Its bars would also appear for files that are cached, and ahead of a one-line error.
+        quiet = patterns is _DESCRIPTION or not sys.stderr.isatty()
+        with huggingface_hub.utils.disable_progress_bars() if quiet else contextlib.nullcontext():
             return Path(
                 huggingface_hub.snapshot_download(str(model), allow_patterns=list(patterns))
             )

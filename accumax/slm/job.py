@@ -11,7 +11,7 @@ from typing import Any
 from flax import nnx
 from rich.console import Console
 
-from accumax.slm import files, hub
+from accumax.slm import files, hub, machine
 from accumax.slm.config import Config
 from accumax.slm.data import Batch, Corpus, Split
 from accumax.slm.engine import Engine, plan
@@ -106,9 +106,11 @@ class Job:
     def validate(self, params: Any) -> float:
         engine, llama = self.engine, nnx.merge(self.engine.graph, params)
         rows = min(engine.micro_batch_size, len(self.split.held_out)) * engine.devices
-        return evaluate(
-            llama, self.corpus, self.split.held_out, rows, engine.compute, engine.sharding
-        )[0]
+        held_out = self.split.held_out
+        machine.release_memory()
+        loss, _ = evaluate(llama, self.corpus, held_out, rows, engine.compute, engine.sharding)
+        machine.release_memory()
+        return loss
 
     def summary(self) -> str:
         engine, settings, corpus = self.engine, self.settings, self.corpus

@@ -24,11 +24,11 @@ def faster_precision(width: int) -> str:
 
 def release_memory() -> None:
     """Hands freed memory back to the system. glibc would keep some hundred MB after compiling."""
-    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_bytes() -> int:
+    gc.collect()
     release_memory()
     return psutil.Process().memory_info().rss

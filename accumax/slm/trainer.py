@@ -119,6 +119,7 @@ def _train(job: Job, folder: RunFolder, console: Console) -> tuple[Any, plots.Hi
         params, state = checkpoints.restore(folder.checkpoints, done, engine.shapes)
     else:
         params, state = engine.start(job.first_model())
+    machine.release_memory()
     history = folder.rewind(done)
     first = {} if done else {"initial_val_loss": job.validate(params)}
     rate, validate_every = jax.jit(methods.schedule(settings)), math.ceil(settings.steps / 10)
