@@ -98,12 +98,13 @@ def train(
     if resume and given != ["resume"]:
         raise UserError("--resume takes its files and options from the run, so give it alone.")
     settings = _settings(ctx)
-    from accumax.slm import commands, trainer
+    from accumax.slm import trainer
+    from accumax.slm.dry_run import preview
 
     if resume:
         trainer.resume(resume, _console())
     elif dry_run:
-        commands.dry_run(settings, _console())
+        preview(settings, _console())
     else:
         trainer.train(settings, out, _console())
 
@@ -136,9 +137,9 @@ def compare(
     """Train with several methods on the same batches: one table, one plot."""
     names = ",".join(method or ["gated-adamw,adamw,mean-of-squares,gated-muon"]).split(",")
     runs = [_settings(ctx, method=name) for name in dict.fromkeys(map(str.strip, names))]
-    from accumax.slm import commands
+    from accumax.slm.compare import compare_runs
 
-    commands.compare(runs, out, _console())
+    compare_runs(runs, out, _console())
 
 
 @app.command()
@@ -151,10 +152,10 @@ def sample(
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Generate text."""
-    from accumax.slm import commands
+    from accumax.slm import inference
 
     options = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    print(("" if chat else prompt) + commands.sample(model, prompt, **options))
+    print(("" if chat else prompt) + inference.sample(model, prompt, **options))
 
 
 @app.command("eval")
@@ -167,9 +168,9 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure the mean loss, in nats per predicted token."""
-    from accumax.slm import commands
+    from accumax.slm import inference
 
-    result = commands.score(model, files, context, _console(stderr=True))
+    result = inference.score(model, files, context, _console(stderr=True))
     words = "Loss {loss:.4f} nats per token, perplexity {perplexity:.2f}, over {tokens:,} tokens."
     print(json.dumps(result) if as_json else words.format(**result))
 

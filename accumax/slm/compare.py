@@ -1,0 +1,30 @@
+"""Several methods on the same batches."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from accumax.slm import plots, trainer
+from accumax.slm.folder import claim
+from accumax.slm.settings import Settings, format_bytes
+
+
+def compare_runs(runs: list[Settings], out: Path | None, console: Console) -> None:
+    """Trains each in a folder of its own. Batches depend on the data and the seed, not the method."""
+    out = claim(out, "compare")
+    table = Table("method", "validation loss", "state bytes", "step memory", "tokens/s")
+    histories = {}
+    for settings in runs:
+        with console.status(f"Training with {settings.method}"):
+            result = trainer.train(settings, out / settings.method, Console(quiet=True))
+        histories[settings.method] = result.history
+        table.add_row(
+            settings.method,
+            f"{result.history[-1]['val_loss']:.4f}",
+            f"{result.state_bytes:,}",
+            format_bytes(result.step_bytes),
+            f"{result.tokens_per_second:,.0f}",
+        )
+    plots.plot_curves(histories, out / "curves.png")
+    console.print(table, f"The plot is {out / 'curves.png'}.")

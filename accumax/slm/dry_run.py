@@ -1,0 +1,57 @@
+"""What a run would do, without running it."""
+
+import dataclasses
+import datetime
+import itertools
+import time
+from pathlib import Path
+
+import jax
+from rich.console import Console
+from rich.text import Text
+
+from accumax.slm import machine
+from accumax.slm.engine import Engine
+from accumax.slm.job import Job, describe
+from accumax.slm.settings import Settings
+
+
+def preview(settings: Settings, console: Console) -> None:
+    """Shows what a run would do, and writes nothing."""
+    with Job.prepare(settings, describe(settings), Path.cwd(), console) as job:
+        console.print(job.summary())
+        inputs, targets, counted = (x[0] for x in job.batch(0))
+        length = counted.nonzero()[0][-1] + 1
+        pairs = [(inputs[0], False), *zip(targets[:length], counted, strict=False)]
+        example = Text()
+        for counts, group in itertools.groupby(pairs, lambda pair: pair[1]):
+            text = job.tokenizer.decode([token for token, _ in group])
+            example.append(f"⟦{text}⟧" if counts else text, "green" if counts else "dim")
+        console.print(
+            "\nThe first example. The loss counts what is ⟦in brackets⟧:", example, sep="\n"
+        )
+
+        with console.status("Timing"):
+            seconds = _seconds_per_step(job)
+        total = datetime.timedelta(seconds=round(seconds * settings.steps))
+        console.print(
+            f"\nExpected time: {total} for {settings.steps} steps of {seconds:.2g} s, "
+            "besides validation and checkpoints."
+        )
+
+
+def _seconds_per_step(job: Job) -> float:
+    """Times a window of at most four micro-batches, and scales it up."""
+    engine = job.engine
+    if engine.k > 4:
+        shorter = 4 * engine.micro_batch_size * engine.devices
+        settings = dataclasses.replace(job.settings, batch_size=shorter)
+        engine = Engine(job.description.config, settings, job.corpus.conversations > 0)
+    step, batch = engine.compiled, dataclasses.replace(job, engine=engine).batch(0)
+    machine.release_memory()
+    carry, times = engine.start(job.first_model()), []
+    for _ in range(3):
+        started = time.perf_counter()
+        carry = jax.block_until_ready(step(*carry, batch))[:2]
+        times.append(time.perf_counter() - started)
+    return min(times) * job.engine.rows / engine.rows

@@ -1,0 +1,47 @@
+"""Sampling from a saved model, and evaluating it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from rich.console import Console
+
+from accumax.slm import hub, sampling
+from accumax.slm.engine import data_sharding
+from accumax.slm.errors import UserError
+from accumax.slm.evaluation import evaluate
+from accumax.slm.job import check_context, read_corpus
+from accumax.slm.model import Compute
+from accumax.slm.tokenizer import Tokenizer
+
+
+def sample(model: str, prompt: str, **options: Any) -> str:
+    description = hub.Description.read(model)
+    llama = hub.load_model(model, description.config)
+    return sampling.complete(llama, Tokenizer(description), prompt, **options)
+
+
+def score(model: str, paths: list[Path], context: int | None, console: Console) -> dict[str, Any]:
+    """The float32 loss over every token of the files, in windows of `context`."""
+    description = hub.Description.read(model)
+    config = description.config
+    context = context or min(config.max_position_embeddings, 1024)
+    check_context(context, config)
+    with read_corpus(paths, Tokenizer(description), context, None, console) as corpus:
+        examples = range(corpus.count(partial=True))
+        if not examples:
+            raise UserError(f"There is no token to predict. {corpus.losses() or 'Give more text.'}")
+        if losses := corpus.losses():
+            console.print(losses)
+        corpus.context = min(context, corpus.tokens)  # A short file needs no padding.
+        devices = min(jax.device_count(), len(examples))
+        rows = devices * min(max(1024 // context, 1), math.ceil(len(examples) / devices))
+        with console.status("Evaluating"):
+            llama = hub.load_model(model, config)
+            loss, tokens = evaluate(
+                llama, corpus, examples, rows, Compute(), data_sharding(devices)
+            )
+    if not loss < 700:
+        raise UserError(f"The loss of {model} is {loss}, so its weights are broken.")
+    return {"loss": loss, "perplexity": math.exp(loss), "tokens": tokens, "context": context}
