@@ -14,15 +14,15 @@ import optax
 
 from accumax import _word
 from accumax._gate import when
+from accumax._gradients import share
 from accumax._method import Call, Method, Stages, run
 from accumax._trees import Scalar, Tree, zero_sums, zero_unless
-from accumax._window import share
 
 
 class AnchoredAdamState(NamedTuple):
     """Each leaf has either a word or, on the exact path, both moments. The others are `None`."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     bound: jax.Array  # R, so that a checkpoint decodes itself.
     gain: jax.Array | None  # Per leaf, how much the members ahead enlarged the last gradient.
     word: Tree
@@ -47,8 +47,8 @@ def _without_words(tree: Tree, state: AnchoredAdamState) -> Tree:
 
 
 def _numbered(tree: Tree) -> Tree:
-    structure = jax.tree.structure(tree)
-    return structure.unflatten(range(structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, range(len(leaves)))
 
 
 def scale_by_anchored_adam(

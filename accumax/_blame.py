@@ -87,7 +87,8 @@ class Pipelines:
             return x * skip if jax.tree_util.keystr(path).endswith(".count") else x
 
         results = []
-        for tx, feed, inputs in zip(self.txs, self.feeds, (factors, [factors.mean()]), strict=True):
+        streams = factors, factors.mean(keepdims=True)
+        for tx, feed, inputs in zip(self.txs, self.feeds, streams, strict=True):
             state, totals = tx.init(self.params), []
             for window in range(3):
                 total: Any = 0

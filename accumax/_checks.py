@@ -89,7 +89,7 @@ def check_no_outer_schedule() -> None:
 
 
 def check_totals_agree(token: jax.Array, weight: jax.Array, total: jax.Array) -> jax.Array:
-    """Raises, at run time if traced, unless `weight` is `total`. Returns `token`, to keep it alive."""
+    """Raises, at run time if traced, unless `weight` is `total`. Keep the returned `token`."""
 
     def differ(weight: Any, total: Any) -> Any:
         return abs(weight - total) > 1e-3 * total

@@ -43,9 +43,11 @@ def from_optax(
                 f"{method.name} needs each micro-gradient, and MultiSteps kept only the mean of "
                 f"{pending}. Finish the window first."
             )
-        length = max(int(new.length), pending + 1)
+        length = jnp.maximum(new.length, pending + 1)
         buffer = optax.tree.add_scale(buffer, pending / length, cast_like(multi.acc_grads, buffer))
-        new = new._replace(micro_step=pending, weight=pending, length=length, total=length)
+        new = new._replace(
+            micro_step=multi.mini_step, weight=multi.mini_step, length=length, total=length
+        )
     new = new._replace(buffer=buffer, stages=stages._replace(optimizer=optimizer))
     return _copy(pack(cast_like(new, state)))
 
@@ -149,4 +151,6 @@ def _transplant(source: Tree, target: Tree) -> Tree:
                 f"The two pipelines keep different state: found {found} where {needed} belongs. "
                 "Give both the same members in the same order, and a schedule in both or neither."
             )
-    return cast_like(jax.tree.structure(target).unflatten(jax.tree.leaves(source)), target)
+    return cast_like(
+        jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(source)), target
+    )

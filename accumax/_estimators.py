@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from accumax._gradients import share
 from accumax._method import Method
 from accumax._trees import Scalar, Tree, cast_like, select, zero_sums
-from accumax._window import share
 
 
 def scale_by_estimated_adam(

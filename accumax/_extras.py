@@ -13,10 +13,7 @@ import jax.numpy as jnp
 from accumax._trees import Scalar
 
 ROWS = 8
-
-
-def empty_table() -> jax.Array:
-    return jnp.zeros(ROWS * 3, float)
+SIZE = ROWS * 3
 
 
 def record(
@@ -41,7 +38,7 @@ def record(
             dtype = jnp.result_type(x, float)
             x = (total / jnp.where(seen != 0, seen, 1)).astype(dtype)
         means.append(x)
-    return table.ravel(), structure.unflatten(means)
+    return table.ravel(), jax.tree.unflatten(structure, means)
 
 
 def _is_real_scalar(x: Any) -> bool:

@@ -30,7 +30,8 @@ def _gated(control: Callable[..., Any], gate: jax.Array, body: Body, carry: Tree
     leaves = cast_like(leaves, leaves)
 
     def flat_body(old: list[jax.Array]) -> list[jax.Array]:
-        new = cast_like(structure.flatten_up_to(body(structure.unflatten(old))), old)
+        before = jax.tree.unflatten(structure, old)
+        new = jax.tree.leaves(cast_like(body(before), before))
         return [vary(n, varying_axes(o)) for n, o in zip(new, old, strict=True)]
 
     # Under shard_map the carry must already vary wherever the result will.
@@ -44,7 +45,7 @@ def _gated(control: Callable[..., Any], gate: jax.Array, body: Body, carry: Tree
     def run(constants: list[Any], leaves: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
 
-    return structure.unflatten(control(run, gate, list(traced.consts), leaves))
+    return jax.tree.unflatten(structure, control(run, gate, list(traced.consts), leaves))
 
 
 def _branch(run: Callable[..., Any], gate: jax.Array, constants: Any, leaves: Any) -> Any:
@@ -72,11 +73,11 @@ def _sparse_jvp(fn: Callable[..., Any], primals: Tree, tangents: Tree) -> Any:
     leaves, structure = jax.tree.flatten(primals)
     moving = {
         i: tangent
-        for i, tangent in enumerate(structure.flatten_up_to(tangents))
+        for i, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, SymbolicZero)
     }
 
     def of_moving(moved: dict[int, Any]) -> Any:
-        return fn(*structure.unflatten([moved.get(i, x) for i, x in enumerate(leaves)]))
+        return fn(*jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))

@@ -10,9 +10,10 @@ import optax
 
 from accumax._accumulate import accumulate
 from accumax._checks import Every, check_decay
+from accumax._gradients import share
 from accumax._method import Method
 from accumax._trees import Scalar, Tree, cast_like, find, map_nodes, zero_sums
-from accumax._window import Window, share
+from accumax._window import Window
 
 # Where optax keeps each momentum.
 _FIELDS = {optax.TraceState: "trace", optax.EmaState: "ema", optax.contrib.MuonState: "mu"}
@@ -68,7 +69,7 @@ class Momentum(Method):
         return cast_like(jax.tree.map(start, buffer, _momentum(state)), buffer), state
 
     def to_plain(self, buffer: Tree, state: optax.OptState) -> optax.OptState:
-        factor = share(jnp.asarray(self.gamma), jnp.asarray(self.beta))
+        factor = share(self.gamma, self.beta)
         return _filled(state, lambda b: factor * b, buffer)
 
     def from_plain(

@@ -31,13 +31,13 @@ def update_when(
     reused = {
         i
         for i, (out, held) in enumerate(zip(outputs, sums, strict=False))
-        if overwrite and structure == buffer_structure and _fits(out, held)
+        if overwrite and len(outputs) == len(sums) and _fits(out, held)
     }
     spare = {i: jnp.zeros_like(out) for i, out in enumerate(outputs) if i not in reused}
 
     def body(carry: Tree) -> Tree:
         sums, state, _, marks = carry
-        updates, state = update(buffer_structure.unflatten(sums), state)
+        updates, state = update(jax.tree.unflatten(buffer_structure, sums), state)
         updates = jax.tree.leaves(updates)
         sums = [updates[i] if i in reused else x for i, x in enumerate(sums)]
         # On a CPU, XLA would compile the whole loop as one kernel, slowly and for one thread,
@@ -51,7 +51,7 @@ def update_when(
         zero_unless(gate, sums[i].astype(out.dtype)) if i in reused else spare[i]
         for i, out in enumerate(outputs)
     ]
-    return structure.unflatten(updates), buffer_structure.unflatten(sums), state
+    return jax.tree.unflatten(structure, updates), buffer_structure.unflatten(sums), state
 
 
 def _fits(out: jax.ShapeDtypeStruct, held: jax.Array) -> bool:
@@ -78,6 +78,7 @@ def _in_passes(
         updates, new_state = update(buffer, state)
         return updates, cast_like(new_state, state)
 
+    traced: Any
     traced, shapes = jax.make_jaxpr(typed, return_shape=True)(buffer, state)
     first = len(jax.tree.leaves(shapes[0]))
     cuts = {id(var) for var in traced.jaxpr.outvars[first:] if var.aval.shape}
@@ -88,7 +89,7 @@ def _in_passes(
         if len(equation.outvars) == 1 and id(equation.outvars[0]) in cuts:
             aval = equation.outvars[0].aval
             (barrier,) = jax.make_jaxpr(lax.optimization_barrier)(aval).eqns
-            fresh = [Var(aval)]
+            fresh: list[Any] = [Var(aval)]
             equations.append(equation.replace(outvars=fresh))
             equation = barrier.replace(invars=fresh, outvars=equation.outvars)
         equations.append(equation)
@@ -96,6 +97,6 @@ def _in_passes(
 
     def ordered(*args: Tree) -> tuple[Tree, Tree]:
         outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return ordered, shapes[0]

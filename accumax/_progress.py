@@ -30,7 +30,8 @@ def progress(state: Tree) -> Progress:
     """Reads the counters of the accumax transformation in `state`, under `jit` too.
 
     It looks inside optax's wrappers, a `TrainState` and an `nnx.Optimizer`. If `state` holds
-    several windows, as under `optax.partition`, they must be in step; under `jit` it reads the first.
+    several windows, as under `optax.partition`, they must be in step; under `jit` it reads the
+    first.
 
     Example:
         >>> import accumax

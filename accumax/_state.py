@@ -37,8 +37,9 @@ class Fields(NamedTuple):
 def unpack(state: WindowState) -> Fields:
     if not isinstance(state, WindowState):
         raise TypeError(
-            f"The state must come from this transformation's `init`, but is a {type(state).__name__}. "
-            "Convert an optax state with `accumax.from_optax`; restore a checkpoint into a template."
+            f"The state must come from this transformation's `init`, but is a {type(state)}. "
+            "Convert an optax state with `accumax.from_optax`, and restore a checkpoint into the "
+            "result of `init`."
         )
     micro_step, step, updated, skipped, length = (state.counters[i] for i in range(5))
     weight, total, extras = state.weights[0], state.weights[1], state.weights[2:]

@@ -1,16 +1,19 @@
 """One call per window: split the batch, add the gradients in place, update once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import lax
 
 from accumax._accumulate import Exact
 from accumax._checks import check_accumulable, check_count, is_traced
+from accumax._gradients import read_gradients, share
 from accumax._method import Call
+from accumax._replicas import AxisName, Replicas
 from accumax._split import Split, batch_size
 from accumax._state import WindowState, pack, unpack
 from accumax._sweep import Sums, Sweep
@@ -19,16 +22,11 @@ from accumax._trees import (
     cast_like,
     differentiated,
     find,
-    is_inexact,
-    is_number,
     select,
     sum_dtype,
-    vary,
     zero_unless,
 )
-from accumax._window import WHOLE, Window, read_gradients, share
-
-AxisName = str | tuple[str, ...]
+from accumax._window import WHOLE, Window
 
 
 def make_step(
@@ -104,7 +102,7 @@ def make_step(
             f"`measure_noise` needs the mean gradient, which {method.name} never holds. "
             "Use `accumax.accumulate` or `gated_adam`."
         )
-    replicas = _Replicas(axis_name)
+    replicas = Replicas(axis_name)
 
     def step(
         params: Tree,
@@ -187,7 +185,15 @@ def make_step(
         result = (optax.apply_updates(params, updates), state, metrics)
         return (*result, sums.model_state) if has_state else result
 
-    return step
+    jitted = jax.jit(step, inline=True)
+
+    @functools.wraps(step)
+    def cached(params: Tree, state: optax.OptState, batch: Tree, *args: Any, **kwargs: Any) -> Any:
+        # Outside `jit`, the scan would be compiled anew on every call. Python values stay static.
+        arrays = all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(args))
+        return (jitted if arrays else step)(params, state, batch, *args, **kwargs)
+
+    return cached
 
 
 def _read_loss(output: Any, has_aux: bool, has_state: bool) -> tuple[jax.Array, tuple[Tree, Tree]]:
@@ -221,46 +227,3 @@ def _update_once(
     extras = call.extras | ({"weight": weight, "flush": WHOLE} if find(state, WindowState) else {})
     updates, new = optax.with_extra_args_support(tx).update(mean, state, call.params, **extras)
     return zero_unless(weight != 0, updates), select(weight != 0, cast_like(new, state), state)
-
-
-class _Replicas:
-    """The collectives of a step. Without an axis, each is the identity."""
-
-    def __init__(self, axis_name: AxisName | None) -> None:
-        self.axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name or ())
-
-    def index(self) -> jax.Array | int:
-        return lax.axis_index(self.axes) if self.axes else 0
-
-    def sum(self, tree: Tree) -> Tree:
-        return lax.psum(tree, self.axes) if self.axes else tree
-
-    def local(self, tree: Tree) -> Tree:
-        """Lets replicas differ. Otherwise JAX would sum every micro-gradient across them."""
-        return jax.tree.map(lambda x: vary(x, self.axes), tree)
-
-    def once(self, buffer: Tree) -> Tree:
-        """Leaves the buffer's start on one replica, so that the sum counts it once."""
-        return zero_unless(jnp.asarray(self.index() == 0), buffer) if self.axes else buffer
-
-    def combine(self, sums: Sums, model_state: Tree) -> Sums:
-        if not self.axes:
-            return sums
-        busy = sums.weight != 0
-        total, count = self.sum((sums._replace(model_state=None, probe=None), busy.astype(float)))
-        leader = self.index() == lax.pmin(jnp.where(busy, self.index(), 2**30), self.axes)
-
-        def merge(new: jax.Array, old: jax.Array) -> jax.Array:
-            if is_inexact(new):
-                merged = share(self.sum(zero_unless(busy, new.astype(sum_dtype(new)))), count)
-            elif is_number(new):
-                merged = self.sum(zero_unless(leader, new))
-            else:
-                data = self.sum(zero_unless(leader, jax.random.key_data(new)))
-                merged = jax.random.wrap_key_data(data, impl=jax.random.key_impl(new))
-            return jnp.where(count != 0, merged.astype(new.dtype), old)
-
-        return total._replace(
-            model_state=jax.tree.map(merge, sums.model_state, model_state),
-            probe=self.sum(zero_unless(leader, sums.probe)),
-        )

@@ -11,6 +11,7 @@ import optax
 from jax import lax
 
 from accumax._gate import when
+from accumax._gradients import read_gradients, share
 from accumax._method import Call
 from accumax._split import Split
 from accumax._trees import (
@@ -22,7 +23,7 @@ from accumax._trees import (
     sum_dtype,
     zero_unless,
 )
-from accumax._window import Window, read_gradients, share
+from accumax._window import Window
 
 # On JAX 0.10, `with_refs` through a scan returns wrong gradients and raises nothing (jax PR 38929).
 REFS_ARE_CORRECT = jax.__version_info__ >= (0, 11)
@@ -78,6 +79,7 @@ class Sweep:
         self, sums: Sums, micro: Tree, index: jax.Array, unit: jax.Array, undo: jax.Array | None
     ) -> Sums:
         method, weight = self.window.method, self.weights[index]
+        backward: Any
         loss, backward, (aux, model_state) = jax.vjp(
             lambda params: self.loss(params, micro, index, sums.model_state),
             differentiated(self.params),

@@ -85,8 +85,8 @@ def zero_unless(condition: jax.Array, tree: Tree) -> Tree:
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    # `x - x` is NaN unless x is finite. XLA fuses this sum, but would hold `isfinite(x)` whole.
-    checks = [jnp.sum(x - x) == 0 for x in jax.tree.leaves(tree) if is_inexact(x)]
+    # A sum keeps NaN and infinity, and XLA would hold `isfinite(x)` whole.
+    checks = [jnp.isfinite(jnp.sum(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
     return jnp.array(checks).all()
 
 

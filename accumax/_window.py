@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from accumax import _checks, _extras
+from accumax._gradients import read_gradients, share
 from accumax._method import Call, Method
 from accumax._state import Fields, WindowState, pack, unpack
 from accumax._trees import (
@@ -17,12 +18,8 @@ from accumax._trees import (
     Tree,
     all_finite,
     cast_like,
-    differentiated,
-    is_inexact,
     is_none,
-    is_number,
     shard_like_params,
-    sum_dtype,
     zero_unless,
 )
 
@@ -54,7 +51,8 @@ class Window:
         _checks.check_accumulable(stages)
         # A weak type would change on the first update and force a recompile.
         buffer, stages = shard_like_params((buffer, cast_like(stages, stages)), params)
-        return pack(Fields(*[jnp.int32(0)] * 7, _extras.empty_table(), buffer, stages))
+        weights = jnp.zeros(2 + _extras.SIZE, float)
+        return WindowState(jnp.zeros(5, jnp.int32), weights, buffer, stages)
 
     def update(
         self,
@@ -242,34 +240,3 @@ class Window:
                 f"{self.method.name} cannot correct `total_weight=` after `skip_nonfinite` drops a "
                 "micro-gradient. Use `accumax.make_step` or `accumax.accumulate`, which can."
             )
-
-
-def share(weight: jax.Array, total: jax.Array) -> jax.Array:
-    """`weight / total`, and 0 if there is no total."""
-    return jnp.where(total != 0, weight / jnp.where(total != 0, total, 1), 0)
-
-
-def read_gradients(grads: Tree, params: Tree, shapes: Tree) -> tuple[Tree, Tree]:
-    """The gradients ready to be summed, and zeros of the dtypes that an optimizer should see.
-
-    `None` and `float0` stand for zeros. Half-precision gradients of float32 parameters keep the
-    precision of their sum.
-    """
-
-    def widen(path: Any, shape: jax.Array, g: Any) -> jax.Array:
-        if g is None or not is_number(g):
-            return jnp.zeros_like(shape, sum_dtype(shape))
-        if jnp.shape(g) != shape.shape:
-            raise ValueError(
-                f"The gradient{jax.tree_util.keystr(path)} has shape {jnp.shape(g)}, but its "
-                f"parameter has {shape.shape}. Pass the gradient of the micro-batch's mean loss."
-            )
-        return jnp.asarray(g, sum_dtype(g))
-
-    def seen(shape: jax.Array, g: Any, p: Any) -> jax.Array:
-        known = [x for x in (g, p) if x is not None and is_number(x)]
-        floats = [x for x in known if is_inexact(x)]
-        return jnp.zeros_like(shape, jnp.result_type(*(floats or known[:1] or [shape])))
-
-    others = grads if params is None else differentiated(params)
-    return jax.tree.map_with_path(widen, shapes, grads), jax.tree.map(seen, shapes, grads, others)

@@ -19,7 +19,7 @@ def patterns():
 
 
 def language_model():
-    """The update's mean relative error along 300 updates of big-batch Adam on the trainer's model."""
+    """The update's mean relative error along 300 updates of Adam on the trainer's model."""
     h.header("K", "Clip", *(f"`{name}`" for name in hard.SECOND_MOMENTS))
     for k in (8, 32):
         for clip in (None, 1.0):

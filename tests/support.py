@@ -114,7 +114,7 @@ INTERFACES = [streaming, fused]
 
 
 def feed(tx, gradients, parameter=0.0, state=None, **per_call):
-    """Streams scalar gradients into one parameter. Each keyword is a list, with a value per call."""
+    """Streams scalar gradients into one parameter. Each keyword lists a value per call."""
     state = tx.init(parameter) if state is None else state
     for i, gradient in enumerate(gradients):
         options = {name: values[i] for name, values in per_call.items()}

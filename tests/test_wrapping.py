@@ -27,9 +27,9 @@ from support import (
 import accumax
 
 RATE = 0.02
-BY_RATE = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb
-lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop
-sgd sign_sgd signum sm3 yogi"""
+BY_RATE = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage
+lamb lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop
+rprop sgd sign_sgd signum sm3 yogi"""
 CONTRIB = """acprop ademamix adopt cocob dadapt_adamw dog dowg galore madgrad momo momo_adam muon
 prodigy schedule_free_adamw schedule_free_sgd simplified_ademamix"""
 LABELS = {"w": "a", "b": "b", "out": "b"}

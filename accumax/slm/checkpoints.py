@@ -64,4 +64,4 @@ def restore(folder: Path, step: int, shapes: Any) -> Any:
             f"The checkpoint {folder / str(step)} is damaged ({type(error).__name__}). Restore it "
             "from a copy, or remove it to run again from step 0."
         ) from error
-    return jax.tree.structure(shapes).unflatten(arrays[name] for name in named)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in named])

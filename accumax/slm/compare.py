@@ -11,7 +11,7 @@ from accumax.slm.settings import Settings, format_bytes
 
 
 def compare_runs(runs: list[Settings], out: Path | None, console: Console) -> None:
-    """Trains each in a folder of its own. Batches depend on the data and the seed, not the method."""
+    """Trains each in a folder of its own. The batches depend only on the data and the seed."""
     out = claim(out, "compare")
     table = Table("method", "validation loss", "state bytes", "step memory", "tokens/s")
     histories = {}

@@ -70,7 +70,8 @@ class Config:
             heads = json["num_attention_heads"]
             implied = {"num_key_value_heads": heads, "head_dim": json["hidden_size"] // heads}
             settings = tuple(json[name] for name in _ROPE_SETTINGS[kind])
-            return cls(**implied | given | {"rope_type": kind, "rope_settings": settings})
+            given |= {"rope_type": kind, "rope_settings": settings}
+            return cls(**implied | given)
         except (KeyError, TypeError) as error:
             raise UserError(f"The model's config.json is incomplete: {error}.") from error
 

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,9 @@ _CHARACTERS_AT_ONCE = 2**18
 class Batch(NamedTuple):
     """`[examples, context]` each. Only the targets where `counted` is true are in the loss."""
 
-    inputs: np.ndarray
-    targets: np.ndarray
-    counted: np.ndarray
+    inputs: Any  # NumPy's arrays here, JAX's inside the step.
+    targets: Any
+    counted: Any
 
 
 class _Store:
@@ -142,9 +142,9 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         if not (self.truncated or self.dropped):
             return None
         return (
-            f"At a context of {self.context}, {self.truncated} conversations were truncated, losing "
-            f"{self.truncated_tokens} assistant tokens, and {self.dropped} were dropped with none "
-            "left. Raise --context to keep them."
+            f"At a context of {self.context}, {self.truncated} conversations were truncated, "
+            f"losing {self.truncated_tokens} assistant tokens, and {self.dropped} were dropped "
+            "with none left. Raise --context to keep them."
         )
 
 

@@ -83,7 +83,7 @@ class Engine:
                 step, mesh=self.sharding.mesh, in_specs=(whole, whole, split), out_specs=whole
             )
         shape = (self.rows, self.settings.context)
-        batch = Batch(*(jax.ShapeDtypeStruct(shape, t) for t in (np.int32, np.int32, bool)))  # type: ignore[arg-type]
+        batch = Batch(*(jax.ShapeDtypeStruct(shape, t) for t in (np.int32, np.int32, bool)))
         shardings = self.replicated, self.replicated, self.sharding
         jitted = jax.jit(
             step, donate_argnums=(0, 1), in_shardings=shardings, out_shardings=self.replicated
@@ -151,6 +151,7 @@ def _fit(make: Callable[[int, bool], Engine], share: int, budget: int) -> Engine
         enough = math.ceil(error.needed * 1.02 / 1e7) / 100
         raise UserError(
             f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
-            f"fits in --max-memory {enough}GB; a shorter --context or --method gated-sgd needs less."
+            f"fits in --max-memory {enough}GB. A shorter --context or "
+            "--method gated-sgd needs less."
         ) from error
     return engine(fit.micro_batch_size, fit.remat)

@@ -74,7 +74,8 @@ class RunFolder:
                 f"{self.path} has no readable run.json. Give --resume the folder of a run."
             ) from error
         raise UserError(
-            f"{self.path} has format {record['format']}, but this accumax reads {FORMAT}. Upgrade it."
+            f"{self.path} has format {record['format']}, but this accumax reads {FORMAT}. "
+            "Upgrade accumax."
         )
 
     def log(self, metrics: dict[str, Any]) -> None:

@@ -141,7 +141,7 @@ def load_model(model: str | Path, config: Config) -> Llama:
 
 def save_model(llama: Llama, description: Description, folder: Path) -> None:
     """Writes a complete folder, or none. Float32, since bfloat16 would erase a short fine-tune."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, variable in nnx.to_flat_state(nnx.state(llama)):
         name, weight = str(path[-1]), np.asarray(variable.get_value())
         parts = weight[None] if name in _PREFIXES else weight

@@ -131,7 +131,7 @@ class Llama(nnx.Module):
         """The final features, `[b·t, d]`, and the cache with `tokens` appended."""
         config, t = self.config, tokens.shape[1]
         positions = jnp.arange(t) + (0 if cache is None else cache.length)
-        angle = jnp.outer(positions, config.frequencies().astype(np.float32))
+        angle = jnp.outer(positions, jnp.asarray(config.frequencies(), jnp.float32))
         angles = jnp.stack([jnp.cos(angle), jnp.sin(angle)])
         graph, stacked = nnx.split(self.layers)
 

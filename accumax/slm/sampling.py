@@ -20,13 +20,14 @@ def _advance(
     """The logits after the first `count` of `tokens`. The others are padding."""
     llama = nnx.merge(graph, params)
     features, filled = llama.hidden(tokens[None], Compute(), cache)
+    assert filled is not None
     return llama.head @ features[count - 1], filled._replace(length=cache.length + count)
 
 
 def generate(
     llama: Llama, prompt: Sequence[int], count: int, temperature: float, seed: int
 ) -> Iterator[int]:
-    """`count` tokens after `prompt`. At the model's last position, it goes on from the last half."""
+    """`count` tokens after `prompt`. Out of positions, it goes on from the last half."""
     positions = min(_rounded(len(prompt) + count), llama.config.max_position_embeddings)
     if len(prompt) > positions:
         raise UserError(

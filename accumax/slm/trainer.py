@@ -86,7 +86,8 @@ def _run(
         if fingerprint not in (None, job.corpus.fingerprint):
             raise UserError(
                 f"The data has changed since {folder.path} started: "
-                f"{', '.join(settings.files) or 'the text of this Python'}. Restore it, or start a new run."
+                f"{', '.join(settings.files) or 'the text of this Python'}. "
+                "Restore it, or start a new run."
             )
         if fingerprint is None:
             description.write(base)
