@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ def update_when(
         zero_unless(gate, sums[i].astype(out.dtype)) if i in reused else spare[i]
         for i, out in enumerate(outputs)
     ]
-    return jax.tree.unflatten(structure, updates), buffer_structure.unflatten(sums), state
+    return jax.tree.unflatten(structure, updates), jax.tree.unflatten(buffer_structure, sums), state
 
 
 def _fits(out: jax.ShapeDtypeStruct, held: jax.Array) -> bool:

@@ -65,7 +65,21 @@ class Window:
         flush: Any = False,
         **extra_args: Any,
     ) -> tuple[Tree, WindowState]:
-        """Adds one micro-gradient. Returns the window's update if it closes, else zeros."""
+        """Adds one micro-gradient. Returns the window's update if it closes, else exact zeros.
+
+        Args:
+            updates: The gradient of the micro-batch's mean loss.
+            state: From `init` or the last `update`.
+            params: As in optax.
+            weight: The count that the mean was taken over, such as its unmasked tokens. Weight 0
+                adds nothing, even where the gradient is NaN; a window of no weight changes nothing.
+            total_weight: The sum of this window's weights, each 1 if not given. With `weight` or
+                `flush`, a gated method needs it on every call of the window, and raises if it
+                turns out wrong.
+            flush: Close the window now, at the mean of what it holds.
+            extra_args: Passed to the optimizer. Up to 8 numbers, such as `value=`, arrive as their
+                means over the window; anything else arrives as it is on the closing call.
+        """
         whole = flush is WHOLE
         self._check_call(weight, total_weight, flush, extra_args)
         leaves, structure = jax.tree.flatten(extra_args)

@@ -15,6 +15,7 @@ SECTIONS = {
     "window": library.window,
     "wide-streaming": wide.streaming,
     "wide-fused": wide.fused,
+    "leaves": wide.leaves,
     "nnx": wide.nnx_optimizer,
     "precision": trainer.precision,
     "trainer": trainer.training,

@@ -22,7 +22,6 @@ def streaming():
         (10**6, 30, "matrices", 2),
         (10**6, 30, "matrices", 64),
         (10**6, 30, "odd vectors", 2),
-        (3 * 10**6, 3000, "matrices", 8),
         (10**7, 30, "matrices", 1),
         (135 * 10**6, 270, "matrices", 4),
     ]:
@@ -34,6 +33,14 @@ def streaming():
             cells.append(f"{times[1] / times[0]:.2f}×, {ours.bytes / theirs.bytes:.2f}")
         h.row(f"{count:,}", f"{leaves} {form}", k, *cells)
         jax.clear_caches()
+
+
+def leaves():
+    """Streaming `gated_adamw` on 3,000 leaves of 1,000 parameters, K = 8. Slow to compile."""
+    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 3000)
+    h.header("Method", "Window, ms", "Memory, MB", "Compile, s")
+    for name, seconds, step in zip(("accumax", "MultiSteps"), times, pair, strict=True):
+        h.row(name, h.ms(seconds), f"{step.bytes / 1e6:.0f}", f"{step.compile_seconds:.0f}")
 
 
 def _mlp(width, depth, stacked):

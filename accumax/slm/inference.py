@@ -12,7 +12,6 @@ from accumax.slm.engine import data_sharding
 from accumax.slm.errors import UserError
 from accumax.slm.evaluation import evaluate
 from accumax.slm.job import check_context, read_corpus
-from accumax.slm.model import Compute
 from accumax.slm.tokenizer import Tokenizer
 
 
@@ -39,9 +38,7 @@ def score(model: str, paths: list[Path], context: int | None, console: Console) 
         rows = devices * min(max(1024 // context, 1), math.ceil(len(examples) / devices))
         with console.status("Evaluating"):
             llama = hub.load_model(model, config)
-            loss, tokens = evaluate(
-                llama, corpus, examples, rows, Compute(), data_sharding(devices)
-            )
+            loss, tokens = evaluate(llama, corpus, examples, rows, data_sharding(devices))
     if not loss < 700:
         raise UserError(f"The loss of {model} is {loss}, so its weights are broken.")
     return {"loss": loss, "perplexity": math.exp(loss), "tokens": tokens, "context": context}

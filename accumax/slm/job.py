@@ -104,11 +104,12 @@ class Job:
         return self.corpus.batch(indices, self.engine.rows)
 
     def validate(self, params: Any) -> float:
+        """In float32, as the saved model runs: bfloat16 would round away much of a fine-tune."""
         engine, llama = self.engine, nnx.merge(self.engine.graph, params)
         rows = min(engine.micro_batch_size, len(self.split.held_out)) * engine.devices
         held_out = self.split.held_out
         machine.release_memory()
-        loss, _ = evaluate(llama, self.corpus, held_out, rows, engine.compute, engine.sharding)
+        loss, _ = evaluate(llama, self.corpus, held_out, rows, engine.sharding)
         machine.release_memory()
         return loss
 
