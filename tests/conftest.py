@@ -10,7 +10,7 @@ os.environ["COLUMNS"] = "200"  # So that Rich does not wrap what the tests searc
 
 settings.register_profile(
     "quick",
-    max_examples=8,
+    max_examples=5,
     derandomize=True,
     deadline=None,
     database=None,

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples.blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples.blocks(p, "python")], ids=lambda p: p.name
+)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
@@ -26,7 +28,12 @@ def test_commands(cli):
     write("book.txt", TEXT)
     (records,) = examples.blocks(ROOT / "docs/command-line.md", "json")
     write("chats.jsonl", records * 20)
-    lines = [line for page in PAGES for block in examples.blocks(page, "sh") for line in block.splitlines()]
+    lines = [
+        line
+        for page in PAGES
+        for block in examples.blocks(page, "sh")
+        for line in block.splitlines()
+    ]
     commands = dict.fromkeys(line for line in lines if line.startswith("accumax "))
     assert len(commands) > 5
     for command in commands:

@@ -104,7 +104,7 @@ class Job:
         return self.corpus.batch(indices, self.engine.rows)
 
     def validate(self, params: Any) -> float:
-        """In float32, as the saved model runs: bfloat16 would round away much of a fine-tune."""
+        """In float32 whatever the training precision, as the saved model runs."""
         engine, llama = self.engine, nnx.merge(self.engine.graph, params)
         rows = min(engine.micro_batch_size, len(self.split.held_out)) * engine.devices
         held_out = self.split.held_out
