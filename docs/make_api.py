@@ -12,7 +12,8 @@ GROUPS = {
     "The fused step": "make_step",
     "State": "progress Progress WindowState from_optax to_optax",
     "Memory": "fit_micro_batch Fit DoesNotFit step_memory",
-    "Diagnostics": "check_equivalence Report noise_scale linear_rule square_root_rule half_life_rule",
+    "Diagnostics": "check_equivalence Report noise_scale linear_rule square_root_rule "
+    "half_life_rule",
 }
 
 INTRODUCTION = """# API reference

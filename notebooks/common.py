@@ -51,7 +51,7 @@ class LanguageModel:
         return self.token_losses(params, tokens, remat).mean()
 
     def train(self, tx, params, micro_batches):
-        """Streams `[rounds, steps, examples, tokens]`. Returns the held-out loss after each round."""
+        """Streams `[rounds, steps, examples, tokens]`. Gives the held-out loss of each round."""
 
         def micro_step(carry, tokens):
             params, state = carry
