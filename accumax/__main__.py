@@ -16,6 +16,8 @@ def main() -> None:
         )
     from accumax.cli import run
 
+    # A sample can hold any character, and the output's encoding may not.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))
 
 

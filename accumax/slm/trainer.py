@@ -64,9 +64,11 @@ def train(settings: Settings, out: Path | None, console: Console) -> Result:
             return _run(folder, settings, None, console)
         except (UserError, OSError):
             if not (folder.path / "metrics.jsonl").exists():  # Let the mended command use it.
-                shutil.rmtree(folder.path)
-                if existed:
-                    folder.path.mkdir()
+                shutil.rmtree(folder.path / "base", ignore_errors=True)
+                for name in ("run.json", "run.partial", ".lock"):
+                    (folder.path / name).unlink(missing_ok=True)
+                if not existed:
+                    folder.path.rmdir()
             raise
 
 
