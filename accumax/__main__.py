@@ -14,7 +14,7 @@ def main() -> None:
             f"error: the command line needs the `train` extra ({missing[0]} is missing). Install "
             "accumax[train]; in a clone, run: pip install '.[train]'"
         )
-    from accumax.cli import run
+    from accumax.slm.commands.cli import run
 
     # A sample can hold any character, and the output's encoding may not.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from accumax.slm import machine
 from accumax.slm.config import Config
 from accumax.slm.model import Compute
+from accumax.slm.train import machine
 from benchmarks import harness as h
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 10

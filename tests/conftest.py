@@ -30,7 +30,7 @@ def _compilation_cache(tmp_path_factory):
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, and returns what it printed."""
-    from accumax.cli import run
+    from accumax.slm.commands.cli import run
 
     monkeypatch.chdir(tmp_path)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from accumax.slm import hub
+from accumax.slm import weights
 from accumax.slm.config import Config
-from accumax.slm.job import describe
+from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.model import Llama
-from accumax.slm.settings import Settings
-from accumax.slm.tokenizer import Tokenizer
+from accumax.slm.train.job import describe
+from accumax.slm.train.settings import Settings
 
 TEXT = "".join(pydoc_data.topics.topics.values())[:20_000]
 TINY = ("--width", 32, "--layers", 1, "--context", 32, "--batch-size", 8, "--precision", "float32")
@@ -51,5 +51,5 @@ def tiny_model(**changes):
 def saved_model(folder, **changes):
     llama = tiny_model(**changes)
     files = describe(Settings.of()).files | {"config.json": json.dumps(llama.config.to_json())}
-    hub.save_model(llama, hub.Description(files), folder)
+    weights.save_model(llama, weights.Description(files), folder)
     return llama

@@ -12,7 +12,7 @@ import optax
 import pytest
 from slm_support import CHATS, TEXT, TINY, metrics, saved_model, write
 
-from accumax.slm import machine
+from accumax.slm.train import machine
 
 
 def test_training_learns_and_leaves_a_model(cli):

@@ -9,10 +9,10 @@ import pytest
 from support import feed
 
 import accumax
-from accumax.slm.checkpoints import _named
 from accumax.slm.config import Config
-from accumax.slm.engine import Engine
-from accumax.slm.settings import Settings
+from accumax.slm.train.checkpoints import _named
+from accumax.slm.train.engine import Engine
+from accumax.slm.train.settings import Settings
 
 
 def test_a_stored_state_of_gated_adam():

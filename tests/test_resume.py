@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 from slm_support import TEXT, TINY, metrics, write
 
-from accumax.slm import checkpoints
-from accumax.slm.folder import RunFolder
+from accumax.slm.train import checkpoints
+from accumax.slm.train.folder import RunFolder
 
 OPTIONS = [*map(str, TINY), "--steps", "120", "--checkpoint-every", "20"]
 

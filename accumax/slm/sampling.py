@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.errors import UserError
 from accumax.slm.model import Cache, Compute, Llama
-from accumax.slm.tokenizer import Tokenizer
 
 
 @jax.jit(static_argnums=0, donate_argnums=3)

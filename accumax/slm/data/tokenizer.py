@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from accumax.slm.errors import UserError
-from accumax.slm.hub import Description
+from accumax.slm.weights import Description
 
 Messages = list[dict[str, str]]
 

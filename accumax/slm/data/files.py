@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from accumax.slm.data.tokenizer import Messages
 from accumax.slm.errors import UserError
-from accumax.slm.tokenizer import Messages
 
 _BLOCK = 2**14
 _LONGEST_LINE = 2**24

@@ -20,11 +20,12 @@ from rich.console import Console
 
 import accumax
 from accumax._trees import all_finite
-from accumax.slm import checkpoints, hub, machine, methods, plots, sampling
+from accumax.slm import sampling, weights
 from accumax.slm.errors import Stopped, UserError
-from accumax.slm.folder import RunFolder, claim
-from accumax.slm.job import Job, describe
-from accumax.slm.settings import Settings
+from accumax.slm.train import checkpoints, machine, methods, plots
+from accumax.slm.train.folder import RunFolder, claim
+from accumax.slm.train.job import Job, describe
+from accumax.slm.train.settings import Settings
 
 _NOISE = ("micro_grad_norm", "micro_weight", "grad_norm", "weight")
 
@@ -83,7 +84,7 @@ def _run(
     folder: RunFolder, settings: Settings, fingerprint: str | None, console: Console
 ) -> Result:
     base = folder.path / "base"
-    description = hub.Description.read(base) if fingerprint else describe(settings)
+    description = weights.Description.read(base) if fingerprint else describe(settings)
     with Job.prepare(settings, description, folder.path, console) as job:
         if fingerprint not in (None, job.corpus.fingerprint):
             raise UserError(
@@ -98,7 +99,7 @@ def _run(
         try:
             params, history = _train(job, folder, console)
             if not (folder.path / "model").exists():
-                hub.save_model(
+                weights.save_model(
                     nnx.merge(job.engine.graph, params), description, folder.path / "model"
                 )
             plots.plot_curves({settings.method: history}, folder.path / "curves.png")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accumax.slm import files
+from accumax.slm.data import files
+from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.errors import UserError
-from accumax.slm.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 2**18
 

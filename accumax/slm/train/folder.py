@@ -18,7 +18,7 @@ from typing import Any
 import filelock
 
 from accumax.slm.errors import UserError
-from accumax.slm.settings import Settings
+from accumax.slm.train.settings import Settings
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from accumax.slm.errors import Stopped, UserError
-from accumax.slm.settings import METHODS, Settings
+from accumax.slm.train.settings import METHODS, Settings
 
 app = typer.Typer(
     help="Train small language models with gradient accumulation.",
@@ -98,8 +98,8 @@ def train(
     if resume and given != ["resume"]:
         raise UserError("--resume takes its files and options from the run, so give it alone.")
     settings = _settings(ctx)
-    from accumax.slm import trainer
-    from accumax.slm.dry_run import preview
+    from accumax.slm.commands.dry_run import preview
+    from accumax.slm.train import trainer
 
     if resume:
         trainer.resume(resume, _console())
@@ -137,7 +137,7 @@ def compare(
     """Train with several methods on the same batches: one table, one plot."""
     names = ",".join(method or ["gated-adamw,adamw,mean-of-squares,gated-muon"]).split(",")
     runs = [_settings(ctx, method=name) for name in dict.fromkeys(map(str.strip, names))]
-    from accumax.slm.compare import compare_runs
+    from accumax.slm.commands.compare import compare_runs
 
     compare_runs(runs, out, _console())
 
@@ -152,7 +152,7 @@ def sample(
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Generate text."""
-    from accumax.slm import inference
+    from accumax.slm.commands import inference
 
     options = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     print(("" if chat else prompt) + inference.sample(model, prompt, **options))
@@ -168,7 +168,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure the mean loss, in nats per predicted token."""
-    from accumax.slm import inference
+    from accumax.slm.commands import inference
 
     result = inference.score(model, files, context, _console(stderr=True))
     words = "Loss {loss:.4f} nats per token, perplexity {perplexity:.2f}, over {tokens:,} tokens."

@@ -11,21 +11,23 @@ from typing import Any
 from flax import nnx
 from rich.console import Console
 
-from accumax.slm import files, hub, machine
+from accumax.slm import weights
 from accumax.slm.config import Config
-from accumax.slm.data import Batch, Corpus, Split
-from accumax.slm.engine import Engine, plan
+from accumax.slm.data import files
+from accumax.slm.data.corpus import Batch, Corpus, Split
+from accumax.slm.data.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer_files
 from accumax.slm.errors import UserError
-from accumax.slm.evaluation import evaluate
 from accumax.slm.model import Llama
-from accumax.slm.settings import Settings, format_bytes
-from accumax.slm.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer_files
+from accumax.slm.train import machine
+from accumax.slm.train.engine import Engine, plan
+from accumax.slm.train.evaluation import evaluate
+from accumax.slm.train.settings import Settings, format_bytes
 
 
-def describe(settings: Settings) -> hub.Description:
+def describe(settings: Settings) -> weights.Description:
     """The pretrained model's files, or those of a new model over bytes."""
     if settings.source:
-        return hub.Description.read(settings.source)
+        return weights.Description.read(settings.source)
     assert settings.width and settings.layers
     heads = settings.width // 32
     config = Config(
@@ -40,7 +42,7 @@ def describe(settings: Settings) -> hub.Description:
         tie_word_embeddings=True,
     )
     text = json.dumps(config.to_json() | {"bos_token_id": None, "eos_token_id": 256})
-    return hub.Description(byte_tokenizer_files() | {"config.json": text})
+    return weights.Description(byte_tokenizer_files() | {"config.json": text})
 
 
 def read_corpus(
@@ -63,7 +65,7 @@ def check_context(context: int, config: Config) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    description: hub.Description
+    description: weights.Description
     tokenizer: Tokenizer
     corpus: Corpus
     split: Split
@@ -74,7 +76,7 @@ class Job:
     def prepare(
         cls,
         settings: Settings,
-        description: hub.Description,
+        description: weights.Description,
         scratch: Path | None,
         console: Console,
     ) -> Iterator["Job"]:
@@ -96,7 +98,7 @@ class Job:
     def first_model(self) -> Llama:
         config, settings = self.description.config, self.settings
         if settings.source:
-            return hub.load_model(settings.source, config)
+            return weights.load_model(settings.source, config)
         return Llama.random(config, settings.seed)
 
     def batch(self, step: int) -> Batch:

@@ -7,23 +7,23 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from accumax.slm import hub, sampling
-from accumax.slm.engine import data_sharding
+from accumax.slm import sampling, weights
+from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.errors import UserError
-from accumax.slm.evaluation import evaluate
-from accumax.slm.job import check_context, read_corpus
-from accumax.slm.tokenizer import Tokenizer
+from accumax.slm.train.engine import data_sharding
+from accumax.slm.train.evaluation import evaluate
+from accumax.slm.train.job import check_context, read_corpus
 
 
 def sample(model: str, prompt: str, **options: Any) -> str:
-    description = hub.Description.read(model)
-    llama = hub.load_model(model, description.config)
+    description = weights.Description.read(model)
+    llama = weights.load_model(model, description.config)
     return sampling.complete(llama, Tokenizer(description), prompt, **options)
 
 
 def score(model: str, paths: list[Path], context: int | None, console: Console) -> dict[str, Any]:
     """The float32 loss over every token of the files, in windows of `context`."""
-    description = hub.Description.read(model)
+    description = weights.Description.read(model)
     config = description.config
     context = context or min(config.max_position_embeddings, 1024)
     check_context(context, config)
@@ -37,7 +37,7 @@ def score(model: str, paths: list[Path], context: int | None, console: Console) 
         devices = min(jax.device_count(), len(examples))
         rows = devices * min(max(1024 // context, 1), math.ceil(len(examples) / devices))
         with console.status("Evaluating"):
-            llama = hub.load_model(model, config)
+            llama = weights.load_model(model, config)
             loss, tokens = evaluate(llama, corpus, examples, rows, data_sharding(devices))
     if not loss < 700:
         raise UserError(f"The loss of {model} is {loss}, so its weights are broken.")

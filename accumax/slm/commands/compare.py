@@ -5,9 +5,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from accumax.slm import plots, trainer
-from accumax.slm.folder import claim
-from accumax.slm.settings import Settings, format_bytes
+from accumax.slm.train import plots, trainer
+from accumax.slm.train.folder import claim
+from accumax.slm.train.settings import Settings, format_bytes
 
 
 def compare_runs(runs: list[Settings], out: Path | None, console: Console) -> None:

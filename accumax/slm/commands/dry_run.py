@@ -10,10 +10,10 @@ import jax
 from rich.console import Console
 from rich.text import Text
 
-from accumax.slm import machine
-from accumax.slm.engine import Engine
-from accumax.slm.job import Job, describe
-from accumax.slm.settings import Settings
+from accumax.slm.train import machine
+from accumax.slm.train.engine import Engine
+from accumax.slm.train.job import Job, describe
+from accumax.slm.train.settings import Settings
 
 
 def preview(settings: Settings, console: Console) -> None:

@@ -9,7 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from accumax.slm.errors import UserError
-from accumax.slm.settings import format_bytes
+from accumax.slm.train.settings import format_bytes
 
 
 def latest_step(folder: Path) -> int:

@@ -8,7 +8,7 @@ import jax
 import optax
 
 import accumax
-from accumax.slm.settings import Settings
+from accumax.slm.train.settings import Settings
 
 _B1, _B2 = 0.9, 0.99
 

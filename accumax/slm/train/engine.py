@@ -14,12 +14,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import accumax
 from accumax._memory import compiled_bytes, largest_fit
-from accumax.slm import machine, methods
 from accumax.slm.config import Config
-from accumax.slm.data import Batch
+from accumax.slm.data.corpus import Batch
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
-from accumax.slm.settings import SEE_THE_MEAN, Settings, format_bytes
+from accumax.slm.train import machine, methods
+from accumax.slm.train.settings import SEE_THE_MEAN, Settings, format_bytes
 
 # What a process adds to its size after planning: threads' scratch, checkpoint buffers, the plot.
 _HEADROOM = 120 * 10**6

@@ -7,9 +7,9 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from accumax.slm.data import Batch, Corpus
-from accumax.slm.engine import summed_loss
+from accumax.slm.data.corpus import Batch, Corpus
 from accumax.slm.model import Compute, Llama
+from accumax.slm.train.engine import summed_loss
 
 
 @jax.jit(static_argnums=0)
