@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 import accumax
-from accumax._memory import compiled_bytes
+from accumax._step.memory import compiled_bytes
 from accumax.slm.config import Config
 from accumax.slm.model import Compute, Llama
 

@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import accumax
-from accumax._memory import compiled_bytes, largest_fit
+from accumax._step.memory import compiled_bytes, largest_fit
 from accumax.slm.config import Config
 from accumax.slm.data.corpus import Batch
 from accumax.slm.errors import UserError

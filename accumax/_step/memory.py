@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from accumax._split import batch_size
-from accumax._step import make_step
+from accumax._step.split import batch_size
+from accumax._step.step import make_step
 from accumax._trees import Tree
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._passes import update_when
 from accumax._trees import Scalar, Tree, cast_like, is_inexact, is_number, select, zero_unless
+from accumax._xla.passes import update_when
 
 
 class Call(NamedTuple):

@@ -9,10 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax import _checks, _extras
-from accumax._gradients import read_gradients, share
-from accumax._method import Call, Method
-from accumax._state import Fields, WindowState, pack, unpack
 from accumax._trees import (
     Scalar,
     Tree,
@@ -22,6 +18,11 @@ from accumax._trees import (
     shard_like_params,
     zero_unless,
 )
+from accumax._window import extras as _extras
+from accumax._window import refusals as _checks
+from accumax._window.gradients import read_gradients, share
+from accumax._window.method import Call, Method
+from accumax._window.state import Fields, WindowState, pack, unpack
 
 # As `flush=`, says that one call is a whole window. `make_step` sends it through optax's wrappers.
 WHOLE = "whole window"

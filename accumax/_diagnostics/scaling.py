@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from accumax._checks import check_decay
+from accumax._window.refusals import check_decay
 
 
 def _check_factor(factor: float) -> None:

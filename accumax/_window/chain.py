@@ -4,7 +4,7 @@ import dataclasses
 
 import optax
 
-from accumax._window import Window
+from accumax._window.window import Window
 
 
 def chain(*members: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

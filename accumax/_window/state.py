@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from accumax._method import Stages
 from accumax._trees import Tree
+from accumax._window.method import Stages
 
 
 class WindowState(NamedTuple):

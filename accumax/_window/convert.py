@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._method import Stages
-from accumax._state import Fields, WindowState, pack, unpack
 from accumax._trees import Tree, cast_like, find, map_nodes
-from accumax._window import Window
+from accumax._window.method import Stages
+from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window.window import Window
 
 
 def from_optax(

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._accumulate import accumulate
-from accumax._checks import Every, check_decay
-from accumax._gradients import share
-from accumax._method import Method
+from accumax._methods.exact import accumulate
 from accumax._trees import Scalar, Tree, cast_like, find, map_nodes, zero_sums
-from accumax._window import Window
+from accumax._window.gradients import share
+from accumax._window.method import Method
+from accumax._window.refusals import Every, check_decay
+from accumax._window.window import Window
 
 # Where optax keeps each momentum.
 _FIELDS = {optax.TraceState: "trace", optax.EmaState: "ema", optax.contrib.MuonState: "mu"}

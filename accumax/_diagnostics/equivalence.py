@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax._blame import Pipelines, blame_loss, flat, relative_error
-from accumax._checks import check_count
-from accumax._split import batch_size
-from accumax._step import make_step
+from accumax._diagnostics.blame import Pipelines, blame_loss, flat, relative_error
+from accumax._step.split import batch_size
+from accumax._step.step import make_step
 from accumax._trees import Tree
+from accumax._window.refusals import check_count
 
 _ADVICE = {
     "summed loss": "The loss grows with the batch. Return a mean; a sum over a fixed count also "

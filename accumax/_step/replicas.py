@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accumax._gradients import share
-from accumax._sweep import Sums
+from accumax._step.sweep import Sums
 from accumax._trees import Tree, is_inexact, is_number, sum_dtype, vary, zero_unless
+from accumax._window.gradients import share
 
 AxisName = str | tuple[str, ...]
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from accumax._checks import is_traced
-from accumax._state import WindowState
 from accumax._trees import Tree, find
+from accumax._window.refusals import is_traced
+from accumax._window.state import WindowState
 
 
 class Progress(NamedTuple):

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._checks import Every
-from accumax._gate import when
-from accumax._method import Call, Method, Stages, pipeline, run
-from accumax._passes import update_when
 from accumax._trees import Tree, is_inexact, zero_sums, zero_unless
-from accumax._window import Window
+from accumax._window.method import Call, Method, Stages, pipeline, run
+from accumax._window.refusals import Every
+from accumax._window.window import Window
+from accumax._xla.gate import when
+from accumax._xla.passes import update_when
 
 
 class Exact(Method):

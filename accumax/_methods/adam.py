@@ -5,12 +5,12 @@ from typing import Any, Literal
 import numpy as np
 import optax
 
-from accumax._anchor import Anchored, scale_by_anchored_adam
-from accumax._checks import Every, check_decay, is_traced
-from accumax._estimators import Estimated, scale_by_estimated_adam
-from accumax._method import Method
+from accumax._methods.anchor import Anchored, scale_by_anchored_adam
+from accumax._methods.estimators import Estimated, scale_by_estimated_adam
 from accumax._trees import Scalar
-from accumax._window import Window
+from accumax._window.method import Method
+from accumax._window.refusals import Every, check_decay, is_traced
+from accumax._window.window import Window
 
 SecondMoment = Literal["square_of_mean", "mean_of_squares", "sum_of_squares"]
 

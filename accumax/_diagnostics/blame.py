@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax._state import WindowState
 from accumax._trees import Tree, find, is_inexact
+from accumax._window.state import WindowState
 
 
 def flat(tree: Tree) -> np.ndarray:

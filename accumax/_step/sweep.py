@@ -10,10 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from accumax._gate import when
-from accumax._gradients import read_gradients, share
-from accumax._method import Call
-from accumax._split import Split
+from accumax._step.split import Split
 from accumax._trees import (
     Tree,
     all_finite,
@@ -23,7 +20,10 @@ from accumax._trees import (
     sum_dtype,
     zero_unless,
 )
-from accumax._window import Window
+from accumax._window.gradients import read_gradients, share
+from accumax._window.method import Call
+from accumax._window.window import Window
+from accumax._xla.gate import when
 
 # On JAX 0.10, `with_refs` through a scan returns wrong gradients and raises nothing (jax PR 38929).
 REFS_ARE_CORRECT = jax.__version_info__ >= (0, 11)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._gradients import share
-from accumax._method import Method
 from accumax._trees import Scalar, Tree, cast_like, select, zero_sums
+from accumax._window.gradients import share
+from accumax._window.method import Method
 
 
 def scale_by_estimated_adam(

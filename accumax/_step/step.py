@@ -9,14 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax._accumulate import Exact
-from accumax._checks import check_accumulable, check_count, is_traced
-from accumax._gradients import read_gradients, share
-from accumax._method import Call
-from accumax._replicas import AxisName, Replicas
-from accumax._split import Split, batch_size
-from accumax._state import WindowState, pack, unpack
-from accumax._sweep import Sums, Sweep
+from accumax._methods.exact import Exact
+from accumax._step.replicas import AxisName, Replicas
+from accumax._step.split import Split, batch_size
+from accumax._step.sweep import Sums, Sweep
 from accumax._trees import (
     Tree,
     cast_like,
@@ -26,7 +22,11 @@ from accumax._trees import (
     sum_dtype,
     zero_unless,
 )
-from accumax._window import WHOLE, Window
+from accumax._window.gradients import read_gradients, share
+from accumax._window.method import Call
+from accumax._window.refusals import check_accumulable, check_count, is_traced
+from accumax._window.state import WindowState, pack, unpack
+from accumax._window.window import WHOLE, Window
 
 
 def make_step(

@@ -1,0 +1,1 @@
+"""The ways to accumulate. Each says how its buffer starts and how it becomes an update."""

@@ -1,0 +1,1 @@
+"""Steps that take the loss itself, and so can add each gradient in place."""

@@ -1,0 +1,1 @@
+"""The window that every method shares: counting, weighing, closing and refusing."""

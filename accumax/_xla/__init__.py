@@ -1,0 +1,1 @@
+"""All that knows a compiler or a JAX version."""
