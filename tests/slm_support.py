@@ -10,6 +10,7 @@ from flax import nnx
 from accumax.slm import weights
 from accumax.slm.config import Config
 from accumax.slm.data.tokenizer import Tokenizer
+from accumax.slm.description import Description
 from accumax.slm.model import Llama
 from accumax.slm.train.job import describe
 from accumax.slm.train.settings import Settings
@@ -51,5 +52,5 @@ def tiny_model(**changes):
 def saved_model(folder, **changes):
     llama = tiny_model(**changes)
     files = describe(Settings.of()).files | {"config.json": json.dumps(llama.config.to_json())}
-    weights.save_model(llama, weights.Description(files), folder)
+    weights.save_model(llama, Description(files), folder)
     return llama

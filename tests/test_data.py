@@ -9,10 +9,10 @@ import pytest
 import tokenizers
 from slm_support import BYTES, CHATS, TEXT, chat, tiny_model, write
 
-from accumax.slm import weights
 from accumax.slm.data import files
 from accumax.slm.data.corpus import Corpus, Split
 from accumax.slm.data.tokenizer import Tokenizer, byte_tokenizer_files
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 
 
@@ -72,7 +72,7 @@ def test_a_subword_tokenizer_sees_pieces_as_it_would_the_whole(tmp_path):
     core.train_from_iterator([TEXT], 500, special_tokens=specials, show_progress=False)
     config = json.dumps(tiny_model().config.to_json() | {"vocab_size": 500})
     described = byte_tokenizer_files() | {"tokenizer.json": core.to_str(), "config.json": config}
-    tokenizer, wanted = Tokenizer(weights.Description(described)), core.encode(TEXT * 4).ids
+    tokenizer, wanted = Tokenizer(Description(described)), core.encode(TEXT * 4).ids
     with read(
         write(tmp_path / "a.txt", TEXT * 4), context=len(wanted) - 1, tokenizer=tokenizer
     ) as corpus:

@@ -9,6 +9,7 @@ from slm_support import TEXT, TINY, chat, metrics, saved_model, write
 
 from accumax.slm import weights
 from accumax.slm.data.tokenizer import Tokenizer
+from accumax.slm.description import Description
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("default")]
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +25,7 @@ def theirs(model):
 
 
 def assert_same_model(model):
-    (network, tokenizer), description = theirs(model), weights.Description.read(model)
+    (network, tokenizer), description = theirs(model), Description.read(model)
     ids = tokenizer(PROMPT + TEXT[:1200], return_tensors="pt").input_ids
     assert Tokenizer(description).encode([PROMPT + TEXT[:1200]])[0].tolist() == ids[0].tolist()
     ids = ids[:, : description.config.max_position_embeddings]
@@ -60,7 +61,7 @@ def test_a_model_from_scratch(cli):
 
 def test_a_chat_fine_tune(cli):
     messages = chat("Hello", "Hi there.") + chat("Who?", "Me!")
-    ours = Tokenizer(weights.Description.read(INSTRUCT))
+    ours = Tokenizer(Description.read(INSTRUCT))
     ids, counted = ours.encode_chat(messages)
     assert ids.tolist() == theirs(INSTRUCT)[1].apply_chat_template(messages, return_dict=False)
     assert ours.decode(ids[counted]) == "Hi there.<|im_end|>Me!<|im_end|>"

@@ -15,6 +15,7 @@ from support import METHODS, assert_same_path, tolerance
 
 import accumax
 from accumax.slm import model, sampling, weights
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute
 
@@ -119,7 +120,7 @@ def test_sampling_goes_on_past_the_last_position():
 def test_a_saved_model_loads_unchanged(tied, tmp_path):
     rope = {"rope_type": "llama3", "rope_settings": (8.0, 1.0, 4.0, 64)}
     llama = saved_model(tmp_path / "model", tie_word_embeddings=tied, **rope)
-    config = weights.Description.read(tmp_path / "model").config
+    config = Description.read(tmp_path / "model").config
     assert config == llama.config
     chex.assert_trees_all_equal(
         nnx.state(weights.load_model(tmp_path / "model", config)), nnx.state(llama)
@@ -145,7 +146,7 @@ def test_what_is_not_implemented_is_refused_by_name(change, named, tmp_path):
     config = saved_model(folder).config.to_json() | change
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=named):
-        weights.load_model(folder, weights.Description.read(folder).config)
+        weights.load_model(folder, Description.read(folder).config)
 
 
 def test_sharded_bfloat16_weights_and_the_newer_spelling(tmp_path):
@@ -158,6 +159,6 @@ def test_sharded_bfloat16_weights_and_the_newer_spelling(tmp_path):
     config = llama.config.to_json()
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
     (folder / "config.json").write_text(json.dumps(config))
-    loaded = weights.load_model(folder, weights.Description.read(folder).config)
+    loaded = weights.load_model(folder, Description.read(folder).config)
     assert loaded.config == llama.config
     np.testing.assert_array_equal(loaded.head, llama.head.astype(jnp.bfloat16).astype(float))

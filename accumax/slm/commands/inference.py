@@ -9,6 +9,7 @@ from rich.console import Console
 
 from accumax.slm import sampling, weights
 from accumax.slm.data.tokenizer import Tokenizer
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.train.engine import data_sharding
 from accumax.slm.train.evaluation import evaluate
@@ -16,14 +17,14 @@ from accumax.slm.train.job import check_context, read_corpus
 
 
 def sample(model: str, prompt: str, **options: Any) -> str:
-    description = weights.Description.read(model)
+    description = Description.read(model)
     llama = weights.load_model(model, description.config)
     return sampling.complete(llama, Tokenizer(description), prompt, **options)
 
 
 def score(model: str, paths: list[Path], context: int | None, console: Console) -> dict[str, Any]:
     """The float32 loss over every token of the files, in windows of `context`."""
-    description = weights.Description.read(model)
+    description = Description.read(model)
     config = description.config
     context = context or min(config.max_position_embeddings, 1024)
     check_context(context, config)

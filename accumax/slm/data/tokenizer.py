@@ -10,8 +10,8 @@ import jinja2.sandbox
 import numpy as np
 import tokenizers
 
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
-from accumax.slm.weights import Description
 
 Messages = list[dict[str, str]]
 

@@ -16,6 +16,7 @@ from accumax.slm.config import Config
 from accumax.slm.data import files
 from accumax.slm.data.corpus import Batch, Corpus, Split
 from accumax.slm.data.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer_files
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.model import Llama
 from accumax.slm.train import machine
@@ -24,10 +25,10 @@ from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.settings import Settings, format_bytes
 
 
-def describe(settings: Settings) -> weights.Description:
+def describe(settings: Settings) -> Description:
     """The pretrained model's files, or those of a new model over bytes."""
     if settings.source:
-        return weights.Description.read(settings.source)
+        return Description.read(settings.source)
     assert settings.width and settings.layers
     heads = settings.width // 32
     config = Config(
@@ -42,7 +43,7 @@ def describe(settings: Settings) -> weights.Description:
         tie_word_embeddings=True,
     )
     text = json.dumps(config.to_json() | {"bos_token_id": None, "eos_token_id": 256})
-    return weights.Description(byte_tokenizer_files() | {"config.json": text})
+    return Description(byte_tokenizer_files() | {"config.json": text})
 
 
 def read_corpus(
@@ -65,7 +66,7 @@ def check_context(context: int, config: Config) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    description: weights.Description
+    description: Description
     tokenizer: Tokenizer
     corpus: Corpus
     split: Split
@@ -76,7 +77,7 @@ class Job:
     def prepare(
         cls,
         settings: Settings,
-        description: weights.Description,
+        description: Description,
         scratch: Path | None,
         console: Console,
     ) -> Iterator["Job"]:

@@ -21,6 +21,7 @@ from rich.console import Console
 import accumax
 from accumax._trees import all_finite
 from accumax.slm import sampling, weights
+from accumax.slm.description import Description
 from accumax.slm.errors import Stopped, UserError
 from accumax.slm.train import checkpoints, machine, methods, plots
 from accumax.slm.train.folder import RunFolder, claim
@@ -84,7 +85,7 @@ def _run(
     folder: RunFolder, settings: Settings, fingerprint: str | None, console: Console
 ) -> Result:
     base = folder.path / "base"
-    description = weights.Description.read(base) if fingerprint else describe(settings)
+    description = Description.read(base) if fingerprint else describe(settings)
     with Job.prepare(settings, description, folder.path, console) as job:
         if fingerprint not in (None, job.corpus.fingerprint):
             raise UserError(
