@@ -7,7 +7,7 @@ from accumax._methods.adam import gated_adam, gated_adamw
 from accumax._methods.exact import accumulate
 from accumax._methods.lazy import lazy, rescale_decay
 from accumax._methods.momentum import gated_muon, gated_sgd
-from accumax._step.memory import DoesNotFit, Fit, fit_micro_batch, step_memory
+from accumax._step.memory import DoesNotFit, Fit, fit_micro_batch, largest_fit, step_memory
 from accumax._step.step import make_step
 from accumax._window.chain import chain
 from accumax._window.convert import from_optax, to_optax
@@ -30,6 +30,7 @@ __all__ = [
     "gated_muon",
     "gated_sgd",
     "half_life_rule",
+    "largest_fit",
     "lazy",
     "linear_rule",
     "make_step",

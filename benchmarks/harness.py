@@ -9,7 +9,6 @@ import optax
 from flax import nnx
 
 import accumax
-from accumax._step.memory import compiled_bytes
 from accumax.slm.config import Config
 from accumax.slm.model import Compute, Llama
 
@@ -74,7 +73,7 @@ class Contender:
         self.step = jax.jit(step, donate_argnums=(0, 1))
         compiled = self.step.lower(params, jax.eval_shape(tx.init, params), inputs[0]).compile()
         self.compile_seconds = time.perf_counter() - started
-        self.bytes = compiled_bytes(compiled)
+        self.bytes = accumax.step_memory(compiled)
         self.tx, self.params, self.inputs, self.carry = tx, params, inputs, None
 
     def run(self):

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,11 +39,13 @@ class DoesNotFit(ValueError):
         self.needed = needed
 
 
-def step_memory(step: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
+def step_memory(step: Callable[..., Any] | jax.stages.Compiled, *args: Any, **kwargs: Any) -> int:
     """The bytes per device that `step(params, state, ...)` needs, with those two donated.
 
     This is XLA's own count: arguments, outputs and temporaries, less what they share. Nothing runs,
-    and the arguments may be `jax.ShapeDtypeStruct`s.
+    and the arguments may be `jax.ShapeDtypeStruct`s. A step that is already compiled takes no
+    arguments. On a backend that keeps no such count, the result is the size of the arguments, which
+    is a lower bound.
 
     Example:
         >>> import accumax, jax, jax.numpy as jnp
@@ -50,12 +53,18 @@ def step_memory(step: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
         >>> accumax.step_memory(lambda p, m: (p + 1, m + 1), params, params) // 1000
         8
     """
-    jitted = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
-    return compiled_bytes(jitted.lower(*args, **kwargs).compile())
-
-
-def compiled_bytes(compiled: jax.stages.Compiled) -> int:
-    usage: Any = compiled.memory_analysis()
+    if not isinstance(step, jax.stages.Compiled):
+        jitted = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
+        step = jitted.lower(*args, **kwargs).compile()
+    usage: Any = step.memory_analysis()
+    if usage is None:
+        arguments = jax.tree.leaves(step.args_info)
+        shardings = jax.tree.leaves(step.input_shardings, is_leaf=lambda x: x is None)
+        return sum(
+            math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            for x, sharding in zip(arguments, shardings, strict=True)
+            if sharding is not None
+        )
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     return held + usage.temp_size_in_bytes
 
@@ -63,7 +72,15 @@ def compiled_bytes(compiled: jax.stages.Compiled) -> int:
 def largest_fit(
     memory: Callable[[int, bool], int], examples: int, max_bytes: int, *, can_remat: bool
 ) -> Fit:
-    """Bisects `memory(micro_batch_size, remat)` over the sizes from 1 to `examples`."""
+    """Bisects `memory(micro_batch_size, remat)` over the sizes from 1 to `examples`.
+
+    This is the search of `fit_micro_batch`, for a step that you build and measure yourself.
+
+    Example:
+        >>> import accumax
+        >>> accumax.largest_fit(lambda size, remat: 100 * size, 64, 1050, can_remat=False)
+        Fit(micro_batch_size=10, remat=False, bytes=1000)
+    """
     memory = functools.cache(memory)
     choices = (False, True) if can_remat else (False,)
     for remat in choices:

@@ -13,7 +13,6 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import accumax
-from accumax._step.memory import compiled_bytes, largest_fit
 from accumax.slm.config import Config
 from accumax.slm.data.corpus import Batch
 from accumax.slm.errors import UserError
@@ -105,7 +104,7 @@ class Engine:
 
     @property
     def step_bytes(self) -> int:
-        return compiled_bytes(self.compiled)
+        return accumax.step_memory(self.compiled)
 
 
 def plan(config: Config, settings: Settings, masked: bool) -> Engine:
@@ -146,7 +145,7 @@ def _fit(make: Callable[[int, bool], Engine], share: int, budget: int) -> Engine
         )
 
     try:
-        fit = largest_fit(process_bytes, share, budget, can_remat=True)
+        fit = accumax.largest_fit(process_bytes, share, budget, can_remat=True)
     except accumax.DoesNotFit as error:
         enough = math.ceil(error.needed * 1.02 / 1e7) / 100
         raise UserError(
