@@ -25,21 +25,3 @@ def _compilation_cache(tmp_path_factory):
     """Keeps the command line's cache out of the user's home, here and in child processes."""
     folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     jax.config.update("jax_compilation_cache_dir", folder)
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and returns what it printed."""
-    from accumax.slm.commands.cli import run
-
-    monkeypatch.chdir(tmp_path)
-
-    def cli(*arguments, status=0):
-        found = run([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert found == status, output.err
-        if status:
-            assert len(output.err.splitlines()) == 1, output.err
-        return output.err if status else output.out
-
-    return cli

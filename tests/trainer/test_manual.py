@@ -1,0 +1,34 @@
+"""Every command in the README and the docs runs."""
+
+import re
+import shlex
+from pathlib import Path
+
+import examples
+from slm_support import TEXT, TINY, saved_model, write
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_commands(cli):
+    """With tiny models in place of the Hub's, and two steps."""
+    saved_model(Path("tiny"))
+    write("book.txt", TEXT)
+    (records,) = examples.blocks(ROOT / "docs/command-line.md", "json")
+    write("chats.jsonl", records * 20)
+    lines = [
+        line
+        for page in PAGES
+        for block in examples.blocks(page, "sh")
+        for line in block.splitlines()
+    ]
+    commands = dict.fromkeys(line for line in lines if line.startswith("accumax "))
+    assert len(commands) > 5
+    for command in commands:
+        words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "tiny", command), comments=True)[1:]
+        if words[0] in ("train", "compare") and "--resume" not in words:
+            words += ["--steps", 2, *(["--batch-size", 4] if "--from" in words else TINY)]
+        if "--max-memory" in words:
+            words += ["--max-memory", "1TB"]  # The budget is the whole process's, tests and all.
+        assert cli(*words)
