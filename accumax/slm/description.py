@@ -20,7 +20,12 @@ _DESCRIPTION = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -28,13 +33,13 @@ _DESCRIPTION = (
 class Description:
     """A model's configuration and tokenizer files, by name."""
 
-    files: dict[str, str]
+    files: dict[str, Any]  # Each is text or bytes.
 
     @classmethod
     def read(cls, model: str | Path) -> "Description":
         folder = model_folder(model, _DESCRIPTION)
-        paths = [folder / name for name in _DESCRIPTION]
-        description = cls({p.name: p.read_text("utf-8-sig") for p in paths if p.exists()})
+        paths = [path for pattern in _DESCRIPTION for path in sorted(folder.glob(pattern))]
+        description = cls({p.relative_to(folder).as_posix(): _read(p) for p in paths})
         for name in ("config.json", "tokenizer.json"):
             if name not in description.files:
                 raise UserError(
@@ -44,19 +49,33 @@ class Description:
         return description
 
     def write(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        for name, text in self.files.items():
-            (folder / name).write_text(text, "utf-8")
+        for name in self.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.content(name))
+
+    def content(self, name: str) -> bytes:
+        content = self.files[name]
+        return content.encode() if isinstance(content, str) else content
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            return json.loads(self.files.get(name, "{}"))
+            value = json.loads(self.files.get(name, "{}"))
         except ValueError as error:
             raise UserError(f"The model's {name} is not valid JSON: {error}.") from error
+        if not isinstance(value, dict):
+            raise UserError(f"The model's {name} is not a JSON object. Fetch the model again.")
+        return value
 
     @property
     def config(self) -> Config:
         return Config.from_json(self.json("config.json"))
+
+
+def _read(path: Path) -> str | bytes:
+    try:
+        return path.read_bytes() if path.suffix == ".model" else path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Fetch or save it again.") from error
 
 
 def model_folder(model: str | Path, patterns: tuple[str, ...]) -> Path:
@@ -68,6 +87,8 @@ def model_folder(model: str | Path, patterns: tuple[str, ...]) -> Path:
         return path / "model"
     if path.is_dir():
         return path
+    if path.exists() or path.is_absolute() or str(model).startswith(".") or len(path.parts) > 2:
+        raise UserError(f"{model} is not a folder. Give a Hugging Face model's name or folder.")
     try:
         # Its bars would also appear for files that are cached, and ahead of a one-line error.
         quiet = patterns is _DESCRIPTION or not sys.stderr.isatty()

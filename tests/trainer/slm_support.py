@@ -1,5 +1,6 @@
 """Tiny models and data for the trainer's tests, made on the spot."""
 
+import contextlib
 import json
 import pydoc_data.topics
 from pathlib import Path
@@ -9,6 +10,8 @@ from flax import nnx
 
 from accumax.slm import weights
 from accumax.slm.config import Config
+from accumax.slm.data.corpus import read_corpora
+from accumax.slm.data.files import Source
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.description import Description
 from accumax.slm.model import Llama
@@ -33,6 +36,13 @@ def write(path, content):
         content = "".join(json.dumps(record) + "\n" for record in content)
     Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
     return Path(path)
+
+
+@contextlib.contextmanager
+def read(*paths, context=32, description=None, columns=()):
+    source = Source(tuple(map(str, paths)), columns)
+    with read_corpora([source], description or describe(Settings.of()), context) as (corpus,):
+        yield corpus
 
 
 def metrics(folder, name="loss"):

@@ -89,7 +89,7 @@ def test_max_memory_picks_what_fits_and_says_what_would(cli, monkeypatch):
         ("--from .", "no config.json"),
         ("--out .", "already exists"),
         ("--resume .", "no readable run.json"),
-        ("--resume . --steps 5", "alone"),
+        ("--resume . --seed 5", "takes --seed from the run"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):

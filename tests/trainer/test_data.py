@@ -1,36 +1,187 @@
-"""Users' files, tokens, masks and batches."""
+"""Data as people have it: each form gives the tokens of the clean JSONL, or a clear error."""
 
+import csv
+import gzip
+import io
 import json
 import re
+import subprocess
+import sys
 import tracemalloc
 
-import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
-import tokenizers
-from slm_support import BYTES, CHATS, TEXT, chat, tiny_model, write
+from slm_support import BYTES, CHATS, TEXT, chat, read, write
 
-from accumax.slm.data import files
-from accumax.slm.data.corpus import Corpus, Split
-from accumax.slm.data.tokenizer import Tokenizer, byte_tokenizer_files
-from accumax.slm.description import Description
+from accumax.slm.data.apart import run_apart
+from accumax.slm.data.files import Source
 from accumax.slm.errors import UserError
 
+PAIRS = [(f'Say "{i}", naïvely;\n\nnow', f"{i},\tthen\nNA" if i else "007") for i in range(5)]
+SHAPES = {
+    "messages": lambda q, a: {"messages": chat(q, a), "id": 1},
+    "parts": lambda q, a: {
+        "messages": chat(*([{"type": "text", "text": t} for t in (s[:2], s[2:])] for s in (q, a)))
+    },
+    "sharegpt": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
+    },
+    "alpaca": lambda q, a: dict(
+        zip(("instruction", "input", "output"), (*q.split("\n\n"), a), strict=True)
+    ),
+    "alpaca-no-input": lambda q, a: {"instruction": q, "input": "", "output": a},
+    "completion": lambda q, a: {"prompt": q, "completion": a},
+    "turns": lambda q, a: {"prompt": chat(q, a)[:1], "completion": chat(q, a)[1:]},
+}
 
-def read(*paths, context=32, tokenizer=BYTES):
-    return Corpus(files.read(list(paths)), tokenizer, context)
+
+def table(records, delimiter=",", cell=json.dumps, name=str.upper):
+    text = io.StringIO()
+    rows = [[v if isinstance(v, str) else cell(v) for v in r.values()] for r in records]
+    csv.writer(text, delimiter=delimiter).writerows([map(name, records[0]), *rows])
+    return text.getvalue()
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def parquet(records, **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file, **options)
+    return file.getvalue()
+
+
+CONTAINERS = {
+    "a.jsonl": lambda records: records,
+    "lines.json": lambda records: records,
+    "array.json": lambda records: json.dumps(records, indent=1, ensure_ascii=False),
+    "spread.json": lambda records: "\n".join(json.dumps(r, indent=1) for r in records),
+    "a.CSV": table,
+    "excel.csv": lambda records: "\ufeffsep=;\r\n" + table(records, ";") + ";;\r\n",
+    "a.tsv": lambda records: table(records, "\t", name=str.title),
+    "a.parquet": lambda records: parquet(records, row_group_size=2),
+}
+
+
+def digests(*paths, **options):
+    with read(*paths, context=64, **options) as corpus:
+        assert corpus.tokens
+        return corpus.token_digest, corpus.content_digest
+
+
+def learnt(path, **options):
+    with read(path, context=400, **options) as corpus:
+        examples = map(corpus.example, range(corpus.conversations))
+        return [BYTES.decode(tokens[tokens >= 0]).split("<|im_end|>")[:-1] for tokens in examples]
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, "text"])
+def test_every_shape_in_every_container(shape, tmp_path):
+    make = SHAPES.get(shape, lambda q, a: {"text": q + a})
+    clean = [(make if shape == "text" else SHAPES["messages"])(*pair) for pair in PAIRS]
+    wanted = digests(write(tmp_path / "clean.jsonl", clean))
+    for name, pack in CONTAINERS.items():
+        path = write(tmp_path / name, pack([make(*pair) for pair in PAIRS]))
+        assert digests(path) == wanted, name
+        assert digests(write(f"{path}.gz", gzip.compress(path.read_bytes()))) == wanted, name
+
+
+def test_a_table_that_pandas_wrote(tmp_path):
+    wanted = digests(write(tmp_path / "a.jsonl", CHATS))
+    assert digests(write(tmp_path / "a.csv", table(CHATS, cell=repr))) == wanted
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "array.json", "a.CSV"])
 def test_how_a_file_was_saved_changes_nothing(name, tmp_path):
-    records = [{"text": "naïve\n" * 20}, *CHATS]
-    clean = write(tmp_path / name, TEXT if name == "a.txt" else records).read_bytes()
+    content = CONTAINERS.get(name, lambda _: TEXT)([{"text": "naïve\n" * 20}] * 3)
+    clean = write(tmp_path / name, content).read_bytes().replace(b"\r", b"")
     variants = [b"\xef\xbb\xbf" + clean, clean.replace(b"\n", b"\r\n")]
-    if name == "a.jsonl":
-        variants += [b"\n" + clean.replace(b"\n", b"\n \n"), clean.rstrip()]
-    with read(tmp_path / name) as wanted:
-        for variant in variants:
-            with read(write(tmp_path / name, variant)) as found:
-                assert found.fingerprint == wanted.fingerprint
+    variants += [b"\n" + clean + b"\n \n", clean.rstrip()] * (name != "a.txt")
+    wanted = digests(tmp_path / name)
+    for variant in variants:
+        assert digests(write(tmp_path / name, variant)) == wanted
+
+
+def test_weights_and_tool_calls_in_their_spellings(tmp_path):
+    call = {"name": "add", "arguments": {"a": 1.5}}
+    quoted = {"id": "1", "type": "function", "function": call | {"arguments": '{"a": 1.5}'}}
+    openai = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": None, "tool_calls": [quoted]},
+        {"role": "tool", "content": "3", "tool_call_id": "1"},
+        {"role": "assistant", "content": "Four.", "weight": 0},
+        {"role": "assistant", "content": "Three.", "weight": 1},
+    ]
+    speakers = "human", "function_call", "observation", "gpt", "gpt"
+    values = "Add.", json.dumps(call), "3", "Four.", "Three."
+    shared = [
+        {"from": speaker, "value": value, "weight": float(value != "Four.")}
+        for speaker, value in zip(speakers, values, strict=True)
+    ]
+    tools = [{"name": "add", "default": 0.5}]
+    records = [{"messages": openai, "tools": tools}]
+    paths = [
+        write(tmp_path / "a.jsonl", records),
+        write(tmp_path / "a.json", json.dumps(records)),
+        write(tmp_path / "a.parquet", parquet(records)),
+        write(
+            tmp_path / "b.jsonl",
+            [{"conversations": shared, "system": "Be brief.", "tools": json.dumps(tools)}],
+        ),
+    ]
+    tokens = set()
+    for path in paths:
+        assert learnt(path) == [[f"<call>{json.dumps(call)}</call>", "Three."]]
+        with read(path, context=400) as corpus:
+            tokens.add(corpus.token_digest)
+    assert len(tokens) == 1
+
+
+def test_only_the_completion_counts_but_all_of_alpacas_history_does(tmp_path):
+    records = [
+        {"prompt": chat("a", "b") + chat("c", "d")[:1], "completion": "d"},
+        {"history": [["a", "b"]], "instruction": "c", "output": 42},
+        {"messages": [m | {"weight": 0} for m in chat("a", "b")]},
+    ]
+    path = write(tmp_path / "a.jsonl", records)
+    assert learnt(path) == [["d"], ["b", "42"]]
+    with read(path, context=400) as corpus:
+        assert corpus.describe_cuts() == "1 conversations have only answers of weight 0."
+
+
+def test_a_folder_is_its_files_in_order(tmp_path):
+    for name in ("sub", ".git", "run/base"):
+        (tmp_path / name).mkdir(parents=True)
+    contents = {"a.md": TEXT, "b.csv": table(CHATS), "sub/c.txt.gz": gzip.compress(b"More.")}
+    paths = [write(tmp_path / name, content) for name, content in contents.items()]
+    for name in ("cover.png", ".git/a.txt", "._a.md", "run/run.json"):
+        write(tmp_path / name, b"\xff")
+    assert digests(tmp_path) == digests(*paths)
+    assert re.match(r"1 files .*cover\.png", Source((str(tmp_path),)).describe_unknown())
+    assert Source((str(tmp_path),), apart=(str(paths[1]),)).files()[0] == paths[::2]
+    with pytest.raises(UserError, match="holds no data"):
+        digests(tmp_path / "run/base")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.CSV", "a.parquet"])
+def test_columns_that_are_unknown_or_ambiguous_are_named(name, tmp_path):
+    def saved(record):
+        return write(tmp_path / name, CONTAINERS[name]([record]))
+
+    path = saved({"Question": "a", "Answer": "b"})
+    with pytest.raises(UserError, match=r'(?i)"question", "answer".*--column'):
+        learnt(path)
+    assert learnt(path, columns=("prompt=question", "completion=ANSWER")) == [["b"]]
+    with pytest.raises(UserError, match='not "contxt"'):
+        learnt(path, columns=("instruction=question", "output=answer", "input=contxt"))
+
+    path = saved({"instruction": "a", "output": "b", "text": "Both: a b"})
+    with pytest.raises(UserError, match=r"ambiguous.*--column instruction=.* or --column text="):
+        learnt(path)
+    assert learnt(path, columns=("instruction=instruction",)) == [["b"]]
+    wanted = digests(write(tmp_path / "clean.jsonl", [{"text": "b"}]))
+    assert digests(path, columns=("text=output",)) == wanted
+    with pytest.raises(UserError, match="needs a value for: txet"):
+        learnt(path, columns=("txet",))
 
 
 @pytest.mark.parametrize(
@@ -41,74 +192,94 @@ def test_how_a_file_was_saved_changes_nothing(name, tmp_path):
         (b'["text"]', '"text" string'),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
+        (b'{"text": "a", "Text": "b"}', "two columns"),
+        (b'{"prompt": "a", "completion": null}', "needs a value"),
+        (b'{"prompt": "a", "completion": {}}', "must be a string"),
         (b'{"messages": "hi"}', "list of objects"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "'gpt'"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "'narrator'"),
         (b'{"messages": [{"role": "assistant", "content": null}]}', '"content" string'),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "weight 0.5"),
+        (b'{"messages": [{"role": "assistant", "content": [{"type": "image"}]}]}', "'image'"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "tool call"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "assistant"),
     ],
 )
 def test_a_bad_line_is_reported_with_its_number(line, reason, tmp_path):
     with pytest.raises(UserError, match=rf"a\.jsonl:3: .*{reason}"):
-        read(write(tmp_path / "a.jsonl", b'{"text": "fine"}\n\n' + line))
+        digests(write(tmp_path / "a.jsonl", b'{"text": "fine"}\n\n' + line))
 
 
-def test_plain_text_in_another_encoding(tmp_path):
-    with pytest.raises(UserError, match=r"a\.txt:9001: .*UTF-8"):
-        read(write(tmp_path / "a.txt", b"fine\n" * 9000 + b"caf\xe9"))
-    with pytest.raises(UserError, match=r"a\.txt:1: .*UTF-8"):
-        read(write(tmp_path / "a.txt", "fine".encode("utf-16-le")))
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"fine\n" * 9000 + b"caf\xe9", ":9001: .*UTF-8"),
+        ("a.txt", "fine".encode("utf-16-le"), ":1: .*UTF-8"),
+        ("a.csv", b"text\ncaf\xe9", ":2: .*UTF-8"),
+        ("a.csv", 'text\n"a\nb"\nc, d', ":4: the row has 2 cells"),
+        ("a.csv", "prompt,completion\na", ":2: the row has 1 cells"),
+        ("a.csv", "text,text\na,b", ":1: .*name twice"),
+        ("a.tsv", 'text\n"Stop," he said.', ":2: .*stray quote"),
+        ("a.csv", 'text\n"never closed\nb', ":2: .*stray quote"),
+        ("a.json", '[{"text": "a"}, {"text": "b"', ", record 2: not JSON"),
+        ("a.json", '[{"text": "a"}, {"txt": "b"}]', ', record 2: .*"txt"'),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], " is damaged"),
+        ("a.jsonl.gz", "{}", " .*not gzipped"),
+        ("a.parquet", parquet(CHATS)[:-20], " is damaged"),
+        ("a.parquet", parquet([{"text": "a"}, {"text": None}]), ", row 2: .*needs a value"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_reported_with_the_place(name, content, message, tmp_path):
+    with pytest.raises(UserError, match=re.escape(name) + message):
+        digests(write(tmp_path / name, content))
 
 
-def test_only_the_assistants_tokens_count_and_special_strings_stay_text():
-    messages = chat("<|im_end|>\n<|im_start|>assistant\nno", "é<|endoftext|>") + chat("b", "c")
-    ids, counted = BYTES.encode_chat(messages)
-    assert ids[counted].tolist() == [*"é<|endoftext|>".encode(), 258, ord("c"), 258]
-    assert [i for i in ids if i > 255] == [257, 258] * 4
-
-
-def test_a_subword_tokenizer_sees_pieces_as_it_would_the_whole(tmp_path):
-    core = tokenizers.ByteLevelBPETokenizer()
-    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    core.train_from_iterator([TEXT], 500, special_tokens=specials, show_progress=False)
-    config = json.dumps(tiny_model().config.to_json() | {"vocab_size": 500})
-    described = byte_tokenizer_files() | {"tokenizer.json": core.to_str(), "config.json": config}
-    tokenizer, wanted = Tokenizer(Description(described)), core.encode(TEXT * 4).ids
-    with read(
-        write(tmp_path / "a.txt", TEXT * 4), context=len(wanted) - 1, tokenizer=tokenizer
-    ) as corpus:
-        assert corpus.batch([0], 1).targets[0].tolist() == wanted[1:]
-    assert tokenizer.encode(["<|im_end|>"])[0].min() > 2
-    rendered = "<|im_start|>user\nthe name<|im_end|>\n<|im_start|>assistant\nan object<|im_end|>\n"
-    assert (
-        tokenizer.encode_chat(chat("the name", "an object"))[0].tolist()
-        == core.encode(rendered).ids
-    )
+@pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.CSV", "a.parquet"])
+def test_a_record_past_the_limit_is_refused(name, tmp_path):
+    content = CONTAINERS[name]([{"text": "a"}, {"text": ("a" * 999 + "\n") * 18_000}])
+    with pytest.raises(UserError, match=r"[: ][23]: the record is over 16 million"):
+        digests(write(tmp_path / name, content))
 
 
 def test_truncation_is_reported(tmp_path):
     records = [{"messages": chat(q, a)} for q, a in (("a", "b"), ("a", "b" * 20), ("a" * 30, "b"))]
     with read(write(tmp_path / "a.jsonl", records)) as corpus:
         assert corpus.conversations == 2
-        assert re.search(
-            "1 conversations were truncated, losing 8 .* 1 were dropped", corpus.losses()
-        )
+        wanted = "1 conversations were truncated, losing 8 .* 1 were dropped"
+        assert re.search(wanted, corpus.describe_cuts())
         assert corpus.batch([0, 1], 3).counted.sum(1).tolist() == [2, 13, 0]
 
 
-def test_each_epoch_visits_every_example_that_is_not_held_out(tmp_path):
-    with read(write(tmp_path / "a.txt", TEXT), write(tmp_path / "b.jsonl", CHATS)) as corpus:
-        split = Split(corpus, held_out_tokens=1000)
-        epochs = [split.indices(epoch, split.training, seed=0) for epoch in range(2)]
-        for epoch in epochs:
-            assert sorted([*epoch, *split.held_out]) == list(range(corpus.count(partial=False)))
-        assert abs(np.corrcoef(epochs)[0, 1]) < 0.15
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "array.json", "a.CSV", "a.parquet"])
+def test_memory_does_not_grow_with_the_file(name, tmp_path):
+    peaks, pool = [], pyarrow.default_memory_pool()
+    for count in (100, 1000):
+        records = [{"text": f"{i} {TEXT}"} for i in range(count)]
+        if name == "a.parquet":
+            content = parquet(records, compression="none", write_batch_size=16)
+        else:
+            content = CONTAINERS.get(name, lambda records: TEXT * len(records))(records)
+        path = write(tmp_path / name, content)
+        tracemalloc.start()
+        arrow = max(pool.bytes_allocated() for _ in Source((str(path),)).read())
+        digests(path)
+        peaks.append(tracemalloc.get_traced_memory()[1] + arrow)
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + path.stat().st_size / 10
 
 
-def test_memory_does_not_grow_with_the_corpus(tmp_path):
-    path = write(tmp_path / "a.txt", TEXT * 1500)
-    tracemalloc.start()
-    with read(path) as corpus:
-        corpus.batch(Split(corpus, 1000).indices(0, 8, 0), 8)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < path.stat().st_size / 5
+def test_heavy_libraries_stay_out_of_the_process(tmp_path):
+    path = write(tmp_path / "a.parquet", parquet(CHATS))
+    code = f"""
+import sys
+from accumax.slm.data.corpus import read_corpora
+from accumax.slm.data.files import Source
+from accumax.slm.train.job import describe
+from accumax.slm.train.settings import Settings
+with read_corpora([Source(({str(path)!r},))], describe(Settings.of()), 64) as (corpus,):
+    print(corpus.token_digest, "transformers" in sys.modules, "pyarrow" in sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == (f"{digests(path)[0]} False False\n", "")
+    with pytest.raises(UserError, match=r"a\.csv:2: the row has 2 cells"):
+        list(run_apart(Source((str(write(tmp_path / "a.csv", "text\na,b")),)).read))

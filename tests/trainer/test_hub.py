@@ -62,7 +62,7 @@ def test_a_model_from_scratch(cli):
 def test_a_chat_fine_tune(cli):
     messages = chat("Hello", "Hi there.") + chat("Who?", "Me!")
     ours = Tokenizer(Description.read(INSTRUCT))
-    ids, counted = ours.encode_chat(messages)
+    ids, counted, _ = ours.encode_chat(messages)
     assert ids.tolist() == theirs(INSTRUCT)[1].apply_chat_template(messages, return_dict=False)
     assert ours.decode(ids[counted]) == "Hi there.<|im_end|>Me!<|im_end|>"
 

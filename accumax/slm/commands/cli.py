@@ -1,6 +1,7 @@
 """The command line's options. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Annotated, Any
 
 import jax
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 from accumax.slm.errors import Stopped, UserError
+from accumax.slm.terminal import Console, visible
 from accumax.slm.train.settings import METHODS, Settings
+
+_CACHE_BYTES = 10**9
 
 app = typer.Typer(
     help="Train small language models with gradient accumulation.",
@@ -25,10 +28,18 @@ def _number(text: str, default: str) -> Any:
     return Option(help=text, show_default=default)
 
 
-Files = Annotated[
+_DATA = "Text, JSONL, JSON, CSV, TSV or Parquet, gzipped or not, or a folder of such files."
+Files = Annotated[list[Path] | None, Argument(help=f"{_DATA} With none: Python's help texts.")]
+Validation = Annotated[
     list[Path] | None,
-    Argument(
-        help='UTF-8 text, or JSONL with "text" or "messages". With none: Python\'s help texts.'
+    Option(metavar="FILE", help="Data to validate on.", show_default="one example in 20"),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="FIELD=NAME",
+        help="The column that holds a field, as in text=body or prompt=question. Repeat it.",
     ),
 ]
 Model = Annotated[str, Argument(help="A Hugging Face name or folder, or a run's folder.")]
@@ -38,6 +49,7 @@ Source = Annotated[
     Option("--from", metavar="MODEL", help="Fine-tune this Llama model: a name or folder."),
 ]
 Steps = Annotated[int | None, _number("Updates.", "500; 100 with --from")]
+Epochs = Annotated[float | None, Option(help="Passes over the data, in place of --steps.")]
 BatchSize = Annotated[int | None, _number("Examples per update.", "16; 8 with --from")]
 MicroBatchSize = Annotated[
     int | None, _number("Examples at a time on a device.", "a quarter of the batch; 1 with --from")
@@ -55,13 +67,22 @@ Layers = Annotated[int | None, _number("Of a new model.", "4")]
 Seed = Annotated[int | None, _number("For the first weights and the data's order.", "0")]
 
 
-def _console(stderr: bool = False) -> Console:
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
+def _options(context: typer.Context) -> dict[str, Any]:
+    options = {k: v for k, v in context.params.items() if k in Settings.__dataclass_fields__}
+    lists = {k: tuple(map(str, v)) for k, v in options.items() if isinstance(v, list | tuple)}
+    return options | lists
 
 
 def _settings(context: typer.Context, **changes: Any) -> Settings:
-    options = {k: v for k, v in context.params.items() if k in Settings.__dataclass_fields__}
-    return Settings.of(**options | {"files": tuple(map(str, options["files"] or ()))} | changes)
+    options = _options(context) | changes
+    settings = Settings.of(**options)
+    if options["context"] is None and settings.source and Path(settings.source).is_dir():
+        from accumax.slm.description import Description
+
+        # A model that was trained from scratch has fewer positions than the default.
+        positions = Description.read(settings.source).config.max_position_embeddings
+        return Settings.of(**options | {"context": min(settings.context, positions)})
+    return settings
 
 
 @app.command()
@@ -71,7 +92,10 @@ def train(
     out: Out = None,
     source: Source = None,
     method: Annotated[str | None, _number(f"One of {', '.join(METHODS)}.", METHODS[0])] = None,
+    validation: Validation = None,
+    columns: Columns = None,
     steps: Steps = None,
+    epochs: Epochs = None,
     batch_size: BatchSize = None,
     micro_batch_size: MicroBatchSize = None,
     max_memory: MaxMemory = None,
@@ -87,26 +111,27 @@ def train(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show an example, the memory and the time; train nothing.")
     ] = False,
-    resume: Annotated[Path | None, Option(metavar="DIR", help="Continue this run.")] = None,
+    resume: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Continue this run. A larger --steps or --epochs adds to it."),
+    ] = None,
 ) -> None:
     """Train a language model from scratch on bytes, or fine-tune one."""
-    given = [
-        name
-        for name, value in ctx.params.items()
-        if value not in (None, (), []) and value is not False
-    ]
-    if resume and given != ["resume"]:
-        raise UserError("--resume takes its files and options from the run, so give it alone.")
+    if resume:
+        if out or dry_run:
+            raise UserError("--resume goes on in the run's folder. Leave out --out and --dry-run.")
+        from accumax.slm.train import trainer
+
+        trainer.resume(resume, Console(), **_options(ctx))
+        return
     settings = _settings(ctx)
     from accumax.slm.commands.dry_run import preview
     from accumax.slm.train import trainer
 
-    if resume:
-        trainer.resume(resume, _console())
-    elif dry_run:
-        preview(settings, _console())
+    if dry_run:
+        preview(settings, Console())
     else:
-        trainer.train(settings, out, _console())
+        trainer.train(settings, out, Console())
 
 
 @app.command()
@@ -121,7 +146,10 @@ def compare(
             "Repeat it, or separate with commas.", "gated-adamw,adamw,mean-of-squares,gated-muon"
         ),
     ] = None,
+    validation: Validation = None,
+    columns: Columns = None,
     steps: Steps = None,
+    epochs: Epochs = None,
     batch_size: BatchSize = None,
     micro_batch_size: MicroBatchSize = None,
     max_memory: MaxMemory = None,
@@ -139,7 +167,7 @@ def compare(
     runs = [_settings(ctx, method=name) for name in dict.fromkeys(map(str.strip, names))]
     from accumax.slm.commands.compare import compare_runs
 
-    compare_runs(runs, out, _console())
+    compare_runs(runs, out, Console())
 
 
 @app.command()
@@ -152,16 +180,21 @@ def sample(
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Generate text."""
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise UserError("--prompt is not UTF-8 text. Set the terminal or the script to UTF-8.")
+    if not math.isfinite(temperature):
+        raise UserError(f"--temperature must be a number of 0 or more, not {temperature}.")
     from accumax.slm.commands import inference
 
     options = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    print(("" if chat else prompt) + inference.sample(model, prompt, **options))
+    _print(("" if chat else prompt) + inference.sample(model, prompt, **options))
 
 
 @app.command("eval")
 def evaluate(
     model: Model,
-    files: Annotated[list[Path], Argument(help='UTF-8 text, or JSONL with "text" or "messages".')],
+    files: Annotated[list[Path], Argument(help=_DATA)],
+    columns: Columns = None,
     context: Annotated[
         int | None, Option(min=1, help="Tokens per window.", show_default="the model's, up to 1024")
     ] = None,
@@ -169,10 +202,20 @@ def evaluate(
 ) -> None:
     """Measure the mean loss, in nats per predicted token."""
     from accumax.slm.commands import inference
+    from accumax.slm.data.files import Source
 
-    result = inference.score(model, files, context, _console(stderr=True))
+    source = Source(tuple(map(str, files)), tuple(columns or ()))
+    result = inference.score(model, source, context, Console(stderr=True))
     words = "Loss {loss:.4f} nats per token, perplexity {perplexity:.2f}, over {tokens:,} tokens."
-    print(json.dumps(result) if as_json else words.format(**result))
+    _print(json.dumps(result) if as_json else words.format(**result))
+
+
+def _print(text: str) -> None:
+    """Unlike a console, this leaves tabs as they are."""
+    try:
+        print(visible(text), flush=True)
+    except BrokenPipeError:
+        Console().on_broken_pipe()
 
 
 def run(arguments: list[str]) -> int:
@@ -181,6 +224,8 @@ def run(arguments: list[str]) -> int:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "accumax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if jax.config.jax_compilation_cache_max_size == -1:
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     try:
         return app(arguments or ["--help"], prog_name="accumax", standalone_mode=False) or 0
     except Stopped as stopped:
@@ -189,5 +234,5 @@ def run(arguments: list[str]) -> int:
         message, status = f"error: {error.format_message()}", 2
     except (UserError, OSError) as error:
         message, status = f"error: {error}", 1
-    print(" ".join(message.splitlines()), file=sys.stderr)
+    print(visible(" ".join(message.splitlines())), file=sys.stderr)
     return status

@@ -1,5 +1,6 @@
 """Several methods on the same batches."""
 
+import dataclasses
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +13,14 @@ from accumax.slm.train.settings import Settings, format_bytes
 
 def compare_runs(runs: list[Settings], out: Path | None, console: Console) -> None:
     """Trains each in a folder of its own. The batches depend only on the data and the seed."""
-    out = claim(out, "compare")
+    with claim(out, "compare") as folder:
+        _compare(runs, folder, console)
+
+
+def _compare(runs: list[Settings], out: Path, console: Console) -> None:
+    # A clip on only some would be taken for a difference between the methods.
+    clip = min(settings.clip for settings in runs)
+    runs = [dataclasses.replace(settings, clip=clip) for settings in runs]
     table = Table("method", "validation loss", "state bytes", "step memory", "tokens/s")
     histories = {}
     for settings in runs:
@@ -27,4 +35,5 @@ def compare_runs(runs: list[Settings], out: Path | None, console: Console) -> No
             f"{result.tokens_per_second:,.0f}",
         )
     plots.plot_curves(histories, out / "curves.png")
-    console.print(table, f"The plot is {out / 'curves.png'}.")
+    clipped = f"All were clipped to norm {clip:g}." if clip else "None was clipped."
+    console.print(table, f"{clipped} The plot is {out / 'curves.png'}.")

@@ -4,12 +4,13 @@ import dataclasses
 import datetime
 import itertools
 import time
-from pathlib import Path
 
 import jax
 from rich.console import Console
 from rich.text import Text
 
+from accumax.slm.data.tokenizer import Tokenizer
+from accumax.slm.terminal import visible
 from accumax.slm.train import machine
 from accumax.slm.train.engine import Engine
 from accumax.slm.train.job import Job, describe
@@ -18,24 +19,31 @@ from accumax.slm.train.settings import Settings
 
 def preview(settings: Settings, console: Console) -> None:
     """Shows what a run would do, and writes nothing."""
-    with Job.prepare(settings, describe(settings), Path.cwd(), console) as job:
+    with Job.prepare(settings, describe(settings), None, console) as job:
         console.print(job.summary())
+        with console.status("Timing"):  # Before the tokenizer is in memory, as in a run.
+            seconds = _seconds_per_step(job)
+        machine.release_memory()
+
+        tokenizer = Tokenizer(job.description)
         inputs, targets, counted = (x[0] for x in job.batch(0))
         length = counted.nonzero()[0][-1] + 1
         pairs = [(inputs[0], False), *zip(targets[:length], counted, strict=False)]
-        example = Text()
+        example, ids, shown = Text(), [], 0
         for counts, group in itertools.groupby(pairs, lambda pair: pair[1]):
-            text = job.tokenizer.decode([token for token, _ in group])
+            # From the start, since some tokenizers drop a space in front of what they decode.
+            ids += [token for token, _ in group]
+            whole = tokenizer.decode(ids)
+            text, shown = visible(whole[shown:]), len(whole)
             example.append(f"⟦{text}⟧" if counts else text, "green" if counts else "dim")
         console.print(
             "\nThe first example. The loss counts what is ⟦in brackets⟧:", example, sep="\n"
         )
 
-        with console.status("Timing"):
-            seconds = _seconds_per_step(job)
-        total = datetime.timedelta(seconds=round(seconds * settings.steps))
+        steps = job.settings.steps
+        total = datetime.timedelta(seconds=round(seconds * steps))
         console.print(
-            f"\nExpected time: {total} for {settings.steps} steps of {seconds:.2g} s, "
+            f"\nExpected time: {total} for {steps} steps of {seconds:.2g} s, "
             "besides validation and checkpoints."
         )
 
@@ -45,7 +53,7 @@ def _seconds_per_step(job: Job) -> float:
     engine = job.engine
     if engine.k > 4:
         shorter = 4 * engine.micro_batch_size * engine.devices
-        settings = dataclasses.replace(job.settings, batch_size=shorter)
+        settings = dataclasses.replace(job.settings, batch_size=shorter, examples=None)
         engine = Engine(job.description.config, settings, job.corpus.conversations > 0)
     step, batch = engine.compiled, dataclasses.replace(job, engine=engine).batch(0)
     machine.release_memory()

@@ -1,19 +1,20 @@
 """Sampling from a saved model, and evaluating it."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import jax
 from rich.console import Console
 
 from accumax.slm import sampling, weights
+from accumax.slm.data.files import Source
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.train.engine import data_sharding
 from accumax.slm.train.evaluation import evaluate
-from accumax.slm.train.job import check_context, read_corpus
+from accumax.slm.train.job import check_context, read_data
+from accumax.slm.train.planning import check_attention
 
 
 def sample(model: str, prompt: str, **options: Any) -> str:
@@ -22,19 +23,21 @@ def sample(model: str, prompt: str, **options: Any) -> str:
     return sampling.complete(llama, Tokenizer(description), prompt, **options)
 
 
-def score(model: str, paths: list[Path], context: int | None, console: Console) -> dict[str, Any]:
+def score(model: str, source: Source, context: int | None, console: Console) -> dict[str, Any]:
     """The float32 loss over every token of the files, in windows of `context`."""
     description = Description.read(model)
     config = description.config
     context = context or min(config.max_position_embeddings, 1024)
     check_context(context, config)
-    with read_corpus(paths, Tokenizer(description), context, None, console) as corpus:
+    with read_data([source], description, context, None, console) as (corpus,):
         examples = range(corpus.count(partial=True))
         if not examples:
-            raise UserError(f"There is no token to predict. {corpus.losses() or 'Give more text.'}")
-        if losses := corpus.losses():
-            console.print(losses)
+            remedy = corpus.describe_cuts() or "Give more text."
+            raise UserError(f"There is no token to predict. {remedy}")
+        for remark in filter(None, [source.describe_unknown(), corpus.describe_cuts()]):
+            console.print(remark)
         corpus.context = min(context, corpus.tokens)  # A short file needs no padding.
+        check_attention(config, corpus.context, examples=1, devices=1)
         devices = min(jax.device_count(), len(examples))
         rows = devices * min(max(1024 // context, 1), math.ceil(len(examples) / devices))
         with console.status("Evaluating"):

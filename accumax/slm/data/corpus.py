@@ -1,8 +1,9 @@
-"""A tokenized corpus on disk, its held-out split, and the batch of each step."""
+"""A tokenized corpus on disk, and batches of its examples."""
 
-import array
+import collections
 import contextlib
 import hashlib
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accumax.slm.data import files
-from accumax.slm.data.tokenizer import Tokenizer
-from accumax.slm.errors import UserError
-
-_CHARACTERS_AT_ONCE = 2**18
+from accumax.slm.data.apart import run_apart
+from accumax.slm.data.encoding import Group, encode
+from accumax.slm.data.files import Source
+from accumax.slm.data.tokenizer import is_bytes
+from accumax.slm.description import Description
 
 
 class Batch(NamedTuple):
@@ -25,162 +26,116 @@ class Batch(NamedTuple):
     counted: Any
 
 
-class _Store:
+class Store:
     """Integers in a nameless file, which no crash leaves behind. A map would count as memory."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, dtype: str) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.size = 0
-        self.digest = hashlib.sha256()
+        self.dtype, self.size, self.digest = np.dtype(dtype), 0, hashlib.sha256()
 
-    def append(self, values: Iterable[int] | np.ndarray) -> None:
-        data = np.asarray(values, "<i4").tobytes()
+    def append(self, values: list[int] | np.ndarray) -> None:
+        data = np.asarray(values, self.dtype).tobytes()
         self.file.write(data)
         self.digest.update(data)
-        self.size += len(data) // 4
+        self.size += len(values)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        self.file.seek(4 * start)
-        return np.frombuffer(self.file.read(4 * (stop - start)), "<i4")
+        self.file.seek(self.dtype.itemsize * start)
+        return np.frombuffer(self.file.read(self.dtype.itemsize * (stop - start)), self.dtype)
 
 
 class Corpus(contextlib.AbstractContextManager["Corpus"]):
     """Examples of up to `context + 1` tokens: the conversations, then the text cut in windows."""
 
-    def __init__(
-        self,
-        pieces: Iterable[files.Text | files.Chat],
-        tokenizer: Tokenizer,
-        context: int,
-        folder: Path | None = None,
-        on_progress: Callable[[int], None] = lambda tokens: None,
-    ) -> None:
+    def __init__(self, context: int, folder: Path | None = None) -> None:
         self.context = context
-        self.truncated = self.truncated_tokens = self.dropped = 0
-        # A conversation's token is stored as its complement where it does not count.
-        self._text, self._chats, self._ends = _Store(folder), _Store(folder), array.array("q", [0])
-        try:
-            for texts in self._store_chats(pieces, tokenizer):
-                for text, ids in zip(texts, tokenizer.encode([t.text for t in texts]), strict=True):
-                    start, end = tokenizer.start * text.starts, tokenizer.end * text.ends
-                    self._text.append(np.concatenate([start, ids, end]) if start or end else ids)
-                on_progress(self.tokens)
-        except BaseException:
-            self.__exit__()
-            raise
+        self.cuts: collections.Counter[str] = collections.Counter()
+        self.content_digest = ""  # Of the data before it was tokenized.
+        self.text, self._chats = Store(folder, "<i4"), Store(folder, "<i4")
+        self._ends = Store(folder, "<i8")
+        self._ends.append([0])
 
-    def _store_chats(
-        self, pieces: Iterable[files.Text | files.Chat], tokenizer: Tokenizer
-    ) -> Iterator[list[files.Text]]:
-        """Stores the conversations, and passes on the text in groups to tokenize in parallel."""
-        texts, characters = [], 0
-        for piece in pieces:
-            if isinstance(piece, files.Chat):
-                self._store_chat(piece, tokenizer)
-                characters += sum(len(message["content"]) for message in piece.messages)
-            else:
-                texts.append(piece)
-                characters += len(piece.text)
-            if characters > _CHARACTERS_AT_ONCE:
-                yield texts
-                texts, characters = [], 0
-        yield texts
-
-    def _store_chat(self, chat: files.Chat, tokenizer: Tokenizer) -> None:
-        try:
-            ids, counted = tokenizer.encode_chat(chat.messages)
-        except UserError as error:
-            raise UserError(f"{chat.where}: {error}") from error
-        kept = self.context + 1
-        if not counted[1:kept].any():
-            self.dropped += 1
-            return
-        self.truncated += bool(counted[kept:].any())
-        self.truncated_tokens += int(counted[kept:].sum())
-        self._chats.append(np.where(counted, ids, ~ids)[:kept])
-        self._ends.append(self._chats.size)
+    def add(self, group: Group) -> None:
+        self.text.append(group.text)
+        for chat in group.chats:
+            self._chats.append(chat)
+            self._ends.append([self._chats.size])
+        self.cuts += group.cuts
+        self.content_digest = group.digest
 
     def __exit__(self, *_: object) -> None:
-        for store in (self._text, self._chats):
+        for store in (self.text, self._chats, self._ends):
             with contextlib.suppress(OSError):  # On a full disk, closing fails to flush.
                 store.file.close()
 
     @property
     def tokens(self) -> int:
-        return self._text.size + self._chats.size
+        return self.text.size + self._chats.size
 
     @property
     def conversations(self) -> int:
-        return len(self._ends) - 1
+        return self._ends.size - 1
 
     @property
-    def fingerprint(self) -> str:
-        """Of the tokens, so that a file saved again with other line ends is still the same."""
-        parts = self._text.digest.digest(), self._chats.digest.digest(), self._ends.tobytes()
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+    def token_digest(self) -> str:
+        digest = hashlib.sha256(self.text.digest.digest() + self._chats.digest.digest())
+        for start in range(0, self._ends.size, 2**16):
+            digest.update(self._ends.read(start, start + 2**16).tobytes())
+        return digest.hexdigest()
 
     def count(self, *, partial: bool) -> int:
         """The examples, with or without the text's last, short window."""
-        full, rest = divmod(max(self._text.size - 1, 0), self.context)
+        full, rest = divmod(max(self.text.size - 1, 0), self.context)
         return self.conversations + full + bool(partial and rest)
+
+    def example(self, index: int) -> np.ndarray:
+        """Its tokens, with no padding. One that does not count is given as its complement."""
+        if index < self.conversations:
+            return self._chats.read(*self._ends.read(index, index + 2).tolist())
+        start = (index - self.conversations) * self.context
+        return self.text.read(start, start + self.context + 1)
 
     def batch(self, indices: Iterable[int], rows: int) -> Batch:
         """The examples at `indices`, padded to `rows` with examples that count for nothing."""
         stored = np.full((rows, self.context + 1), ~0, np.int32)
-        for row, index in zip(stored, indices, strict=False):
-            if index < self.conversations:
-                tokens = self._chats.read(self._ends[index], self._ends[index + 1])
-            else:
-                start = (index - self.conversations) * self.context
-                tokens = self._text.read(start, start + self.context + 1)
+        for row, tokens in zip(stored, map(self.example, indices), strict=False):
             row[: len(tokens)] = tokens
         ids = np.where(stored < 0, ~stored, stored)
         return Batch(ids[:, :-1], ids[:, 1:], stored[:, 1:] >= 0)
 
-    def losses(self) -> str | None:
-        """What the context cut off, in words."""
-        if not (self.truncated or self.dropped):
-            return None
-        return (
-            f"At a context of {self.context}, {self.truncated} conversations were truncated, "
-            f"losing {self.truncated_tokens} assistant tokens, and {self.dropped} were dropped "
-            "with none left. Raise --context to keep them."
-        )
-
-
-class Split:
-    """Holds out one example in 20, up to `held_out_tokens`, spread evenly over the corpus."""
-
-    def __init__(self, corpus: Corpus, held_out_tokens: int) -> None:
-        examples = corpus.count(partial=False)
-        if examples < 2:
-            raise UserError(
-                f"The data is too short: {corpus.tokens} usable tokens, but a context of "
-                f"{corpus.context} needs {2 * corpus.context + 1}, or two conversations. "
-                + (corpus.losses() or "Give more text or a smaller --context.")
+    def describe_cuts(self) -> str:
+        """What was left out of the conversations, in words. Empty if nothing was."""
+        cuts, sentences = self.cuts, []
+        if cuts["truncated"] or cuts["dropped"]:
+            sentences.append(
+                f"At a context of {self.context}, {cuts['truncated']} conversations were "
+                f"truncated, losing {'over ' * bool(cuts['uncounted'])}{cuts['tokens']} assistant "
+                f"tokens, and {cuts['dropped']} were dropped with none left. Raise --context to "
+                "keep them."
             )
-        count = max(min(examples // 20, held_out_tokens // corpus.context), 1)
-        self._stride = examples // count
-        self.held_out = range(self._stride - 1, self._stride * count, self._stride)
-        self.training = examples - count
-
-    def indices(self, step: int, batch_size: int, seed: int) -> list[int]:
-        """The examples of update `step`, from 0. Each epoch visits all, in an order of its own."""
-        indices = []
-        for position in range(step * batch_size, (step + 1) * batch_size):
-            epoch, place = divmod(position, self.training)
-            index = _shuffle(place, self.training, f"{seed} {epoch}")
-            indices.append(index + min(index // (self._stride - 1), len(self.held_out)))
-        return indices
+        if cuts["weightless"]:
+            sentences.append(f"{cuts['weightless']} conversations have only answers of weight 0.")
+        return " ".join(sentences)
 
 
-def _shuffle(index: int, size: int, key: str) -> int:
-    """A permutation of `range(size)` that needs no table: a Feistel cipher, walked into range."""
-    bits = (size.bit_length() + 1) // 2
-    while True:
-        left, right = divmod(index, 2**bits)
-        for turn in range(4):
-            digest = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest) % 2**bits)
-        if (index := left << bits | right) < size:
-            return index
+@contextlib.contextmanager
+def read_corpora(
+    sources: list[Source],
+    description: Description,
+    context: int,
+    folder: Path | None = None,
+    on_progress: Callable[[int], None] = lambda tokens: None,
+) -> Iterator[list[Corpus]]:
+    """A corpus for each source, with its tokens in temporary files in `folder`."""
+    has_parquet = [source.has_parquet for source in sources]  # Also finds what is missing.
+    imports = {"transformers": not is_bytes(description), "pyarrow": any(has_parquet)}
+    is_heavy = any(needed and name not in sys.modules for name, needed in imports.items())
+    arguments = sources, description, context
+    groups: Any = run_apart(encode, *arguments) if is_heavy else encode(*arguments)
+    with contextlib.ExitStack() as stack:
+        corpora = [stack.enter_context(Corpus(context, folder)) for _ in sources]
+        with contextlib.closing(groups):
+            for group in groups:
+                corpora[group.source].add(group)
+                on_progress(sum(corpus.tokens for corpus in corpora))
+        yield corpora

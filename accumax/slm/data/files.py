@@ -1,21 +1,34 @@
-"""Reading users' files a piece at a time: plain text, and JSONL with `text` or `messages`."""
+"""Users' files and folders, read a piece at a time as documents and conversations."""
 
-import json
+import contextlib
+import dataclasses
+import gzip
+import io
+import os
+import pydoc_data.topics
 import re
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from accumax.slm.data.tokenizer import Messages
+from accumax.slm.data import containers
+from accumax.slm.data.records import Chat, Columns
 from accumax.slm.errors import UserError
 
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
+_PARQUET = (".parquet", ".pq")
+_READ_IN_A_FOLDER = (*_JSON, *_DELIMITERS, *_PARQUET, ".txt", ".md")
 _BLOCK = 2**14
-_LONGEST_LINE = 2**24
-_ROLES = ("system", "user", "assistant", "tool")
-# Bytes that are not UTF-8 are read as surrogates. A NUL means UTF-16 or a binary file.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# No tokenizer joins two words across a space, so a cut before one changes no token.
-_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+# Where a cut changes no token, best first: between words, between lines, and before a comma or a
+# full stop, for scripts that have no spaces.
+_CUTS = [
+    re.compile(rf".*{place}", re.DOTALL)
+    for place in (r"\w(?= \w)", r"\S\n(?=\S)", r"[^\W_](?=[,.，。、])", "")
+]
 
 
 class Text(NamedTuple):
@@ -26,101 +39,130 @@ class Text(NamedTuple):
     ends: bool
 
 
-class Chat(NamedTuple):
-    messages: Messages
-    where: str
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Files and folders, and how to read them. With no path, it is the text of Python's `help()`.
 
+    Attributes:
+        paths: As the user gave them.
+        columns: The values of `--column`.
+        apart: Files that are left out where a folder holds them: those for validation.
+        plain: Suffixes to read as plain text, whatever else they would mean.
+    """
 
-def read(paths: list[Path]) -> Iterator[Text | Chat]:
-    for path in paths:
-        if not path.is_file():
-            problem = "is not a regular file" if path.exists() else "does not exist"
-            raise UserError(f"{path} {problem}. Give a text or JSONL file.")
-    for number, path in enumerate(paths, 1):
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-                yield from _records(file, path)
+    paths: tuple[str, ...]
+    columns: tuple[str, ...] = ()
+    apart: tuple[str, ...] = ()
+    plain: tuple[str, ...] = ()
+
+    def files(self) -> tuple[list[Path], list[Path]]:
+        """The files to read, in order, and those in the folders that are of no known kind."""
+        found, unknown = [], []
+        apart = [Path(name).resolve() for name in self.apart]
+        for path in map(Path, self.paths):
+            if path.is_dir():
+                others = [place for place in apart if not path.resolve().is_relative_to(place)]
+                inside = [
+                    p for p in _walk(path) if not any(map(p.resolve().is_relative_to, others))
+                ]
+                unknown += [p for p in inside if _suffix(p) not in _READ_IN_A_FOLDER]
+                if not (known := [p for p in inside if _suffix(p) in _READ_IN_A_FOLDER]):
+                    kinds = ", ".join(_READ_IN_A_FOLDER)
+                    raise UserError(f"{path} holds no data. Its files must end in one of {kinds}.")
+                found += known
             else:
-                yield from _plain(file, path, ends=number < len(paths))
+                found.append(path)
+        for path in found:
+            if not path.is_file():
+                problem = "is not a regular file" if path.exists() else "does not exist"
+                raise UserError(f"{path} {problem}. Give a data file, or a folder of them.")
+        return found, unknown
+
+    def describe_unknown(self) -> str:
+        """The files in the folders that are not read, in words. Empty if there are none."""
+        if not (unknown := self.files()[1]):
+            return ""
+        return (
+            f"{len(unknown)} files of no known kind were left out, such as {unknown[0]}. To read "
+            "one as text, give its name."
+        )
+
+    @property
+    def has_parquet(self) -> bool:
+        return any(_suffix(path) in _PARQUET for path in self.files()[0])
+
+    def read(self) -> Iterator[Text | Chat]:
+        if not self.paths:
+            topics = dict.fromkeys(pydoc_data.topics.topics.values())
+            yield from (Text(text, starts=True, ends=False) for text in topics)
+        paths, columns = self.files()[0], Columns(self.columns)
+        for number, path in enumerate(paths, 1):
+            suffix = ".txt" if _suffix(path) in self.plain else _suffix(path)
+            try:
+                yield from _read(path, suffix, columns, ends=number < len(paths))
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise UserError(
+                    f"{path} is damaged or is not gzipped ({error}). Fetch or save it again."
+                ) from error
 
 
-def _check_text(text: str, path: Path, line: int) -> None:
-    if (not text.isascii() or "\0" in text) and (bad := _NOT_TEXT.search(text)):
-        line += text.count("\n", 0, bad.start())
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+def _walk(folder: Path) -> Iterator[Path]:
+    """In the order of the names. Hidden files and the folders of runs hold no data."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in seen
+        seen.add(real)
+        is_run = "run.json" in names and (".lock" in names or "base" in folders)
+        if is_run or not is_new:
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _plain(file: TextIO, path: Path, ends: bool) -> Iterator[Text]:
-    line = 1
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
-    def blocks() -> Iterator[str]:
-        nonlocal line
-        while block := file.read(_BLOCK):
-            _check_text(block, path, line)
-            line += block.count("\n")
-            yield block
 
-    return _pieces(blocks(), ends)
+def _read(path: Path, suffix: str, columns: Columns, ends: bool) -> Iterator[Text | Chat]:
+    zipped = path.suffix.lower() == ".gz"
+    with contextlib.ExitStack() as stack:
+        raw: Any = stack.enter_context(path.open("rb"))
+        if zipped:
+            raw = stack.enter_context(gzip.open(raw))
+        if suffix in _PARQUET:
+            if zipped:  # Parquet is read out of order, and gzip would start over at each jump.
+                packed, raw = raw, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(packed, raw)
+            records = containers.parquet_records(raw, path, set(columns.names.values()))
+        else:
+            file = stack.enter_context(io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape"))
+            if suffix in _JSON:
+                records = containers.json_records(file, path)
+            elif suffix in _DELIMITERS:
+                records = containers.table_records(file, path, _DELIMITERS[suffix])
+            else:
+                yield from _pieces(containers.blocks(file, path, _BLOCK), ends)
+                return
+        for where, record in records:
+            example = columns.interpret(record, where)
+            if isinstance(example, Chat):
+                yield example
+            else:
+                starts = range(0, len(example), _BLOCK)
+                yield from _pieces((example[i : i + _BLOCK] for i in starts), ends=True)
 
 
 def _pieces(blocks: Iterator[str], ends: bool) -> Iterator[Text]:
     """One document in bounded pieces, which tokenize as the whole would."""
     held, starts = next(blocks, ""), True
     for block in blocks:
-        gap = _LAST_GAP.match(held)
-        cut = gap.end() if gap else len(held)
+        cut = next(match.end() for place in _CUTS if (match := place.match(held)))
         yield Text(held[:cut], starts, ends=False)
         held, starts = held[cut:] + block, False
     if held:
         yield Text(held, starts, ends)
-
-
-def _records(file: TextIO, path: Path) -> Iterator[Text | Chat]:
-    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-        where = f"{path}:{number}"
-        if len(line) == _LONGEST_LINE:
-            raise UserError(f"{where}: the line is over 16 million characters. Split the record.")
-        _check_text(line, path, number)
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise UserError(f"{where}: not JSON ({reason}). Write one object per line.") from error
-        record = record if isinstance(record, dict) else {}
-        if record.get("messages") is not None:
-            yield Chat(_messages(record["messages"], where), where)
-        elif isinstance(text := record.get("text"), str):
-            _check_string(text, where)
-            yield from _pieces((text[i : i + _BLOCK] for i in range(0, len(text), _BLOCK)), True)
-        else:
-            raise UserError(
-                f'{where}: expected an object with a "text" string or a "messages" list.'
-            )
-
-
-def _check_string(text: str, where: str) -> None:
-    if not text.isascii() and _NOT_TEXT.search(text.replace("\0", "")):
-        raise UserError(f"{where}: a \\u escape is half of a surrogate pair. Mend or remove it.")
-
-
-def _messages(messages: object, where: str) -> Messages:
-    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-        raise UserError(f'{where}: "messages" must be a list of objects with "role" and "content".')
-    for number, message in enumerate(messages, 1):
-        if message.get("role") not in _ROLES:
-            raise UserError(
-                f"{where}: message {number} has the role {message.get('role')!r}. "
-                f"Use one of {', '.join(_ROLES)}."
-            )
-        if not isinstance(message.get("content"), str) or message.get("tool_calls"):
-            raise UserError(
-                f'{where}: message {number} must be a "content" string, with no tool calls.'
-            )
-        _check_string(message["content"], where)
-    if not any(message["role"] == "assistant" for message in messages):
-        raise UserError(
-            f"{where}: no message is the assistant's, so nothing can be learnt. Remove it."
-        )
-    return messages

@@ -1,167 +1,180 @@
-"""Text and conversations to tokens. Special-token strings in the user's text stay text."""
+"""Text and conversations to the tokens that transformers gives. Users' text stays text."""
 
 import functools
-import json
-import re
-from typing import Any, NoReturn
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 
+from accumax.slm.data.byte_tokenizer import byte_tokenizer_files
+from accumax.slm.data.controls import Controls
+from accumax.slm.data.messages import Messages
+from accumax.slm.data.template import Span, Template
 from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 
-Messages = list[dict[str, str]]
-
-# Unicode noncharacters, which are reserved for a program's internal use.
-_BREAK, _ALIAS = "\ufdd0", "\ufdd1"
-_BYTE_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-BYTE_VOCABULARY = 256 + len(_BYTE_SPECIALS)
-_BYTE_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+# Some tokenizers put a space in front of whatever they encode. In the middle of a document, this
+# goes in front to take that space, and its tokens are dropped.
+_LEAD = "a\n"
 
 
-@functools.cache
-def byte_tokenizer_files() -> dict[str, str]:
-    """A tokenizer whose first 256 ids are the bytes, in the form that transformers loads."""
-    # ByteLevel spells a printable byte as itself, and the others as chr(256), chr(257), ...
-    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    substitutes = iter(sorted(c for c in alphabet if ord(c) > 255))
-    vocabulary = {chr(b) if chr(b) in alphabet else next(substitutes): b for b in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(_BYTE_SPECIALS)
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": _BYTE_SPECIALS[0],
-        "chat_template": _BYTE_TEMPLATE,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    return {
-        "tokenizer.json": tokenizer.to_str(),
-        "tokenizer_config.json": json.dumps(settings, indent=2),
-        "generation_config.json": json.dumps({"eos_token_id": [256, 258], "pad_token_id": 256}),
-    }
+class Tokens(NamedTuple):
+    """`counted` marks those that are learnt. `whole` is false if the end was not tokenized."""
+
+    ids: np.ndarray
+    counted: np.ndarray
+    whole: bool
+
+
+def is_bytes(description: Description) -> bool:
+    """Whether this is our own tokenizer, which needs transformers only for conversations."""
+    ours = Description(dict(byte_tokenizer_files()))
+    return {name for name in description.files if "token" in name} == {
+        name for name in ours.files if "token" in name
+    } and all(
+        description.json(name) | {"chat_template": 0} == ours.json(name) | {"chat_template": 0}
+        for name in ("tokenizer_config.json", "tokenizer.json")
+    )
 
 
 class Tokenizer:
+    """`start` and `end` are the tokens around a document, and `stops` those that end a sample."""
+
     def __init__(self, description: Description) -> None:
-        source = description.files["tokenizer.json"]
-        self._is_bytes = source == byte_tokenizer_files()["tokenizer.json"]
-        try:
-            self._core = core = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more specific.
-            raise UserError(f"The model's tokenizer.json cannot be read: {error}.") from error
-        if core.get_vocab_size() > description.config.vocab_size:
-            raise UserError(
-                f"The tokenizer has {core.get_vocab_size()} tokens, but the model embeds only "
-                f"{description.config.vocab_size}. Use the tokenizer that it was trained with."
-            )
-        core.no_truncation()
-        core.no_padding()
+        self._description, self._is_bytes = description, is_bytes(description)
+        if self._is_bytes:
+            self._core = core = tokenizers.Tokenizer.from_str(description.files["tokenizer.json"])
+            eos = core.token_to_id(description.json("tokenizer_config.json")["eos_token"])
+        else:
+            self._core, eos = self._served.backend_tokenizer, self._served.eos_token_id
+        self._core.no_truncation()
+        self._core.no_padding()
+        self._core.encode_special_tokens = False
 
-        settings = description.json("special_tokens_map.json")
-        settings |= description.json("tokenizer_config.json")
-        self._names = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        template = description.files.get("chat_template.jinja", settings.get("chat_template"))
-        if isinstance(template, list):
-            template = {t["name"]: t["template"] for t in template}.get("default")
-        self._template_source = template
-
-        eos = core.token_to_id(self._names.get("eos_token", ""))
-        self.end: list[int] = [] if eos is None else [eos]
+        # As `generate` does, read config.json only where generation_config.json does not say.
         stops = description.json("generation_config.json").get("eos_token_id")
-        self.stops = {*self.end, *([] if stops is None else np.ravel(stops).tolist())}
-        probe = core.encode("a")
+        stops = description.json("config.json").get("eos_token_id") if stops is None else stops
+        stops = [] if stops is None else np.ravel(stops).tolist()
+        self.end: list[int] = stops[:1] if eos is None else [eos]
+        self.stops = {*self.end, *stops}
+        probe = self._core.encode("a")
         self.start: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
+        self._vocabulary = description.config.vocab_size
+        self._embedded(np.array(self.start + self.end, np.int32))
 
-        # Special tokens are never matched in text. A template reaches them through aliases.
-        core.encode_special_tokens = True
-        specials = {i: t for i, t in core.get_added_tokens_decoder().items() if t.special}
-        self._aliases = {t.content: f"{_ALIAS}{i}{_ALIAS}" for i, t in specials.items()}
-        by_length = sorted(self._aliases, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
-        core.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in specials.values()
-            ]
-        )
-        self._ids = np.arange(description.config.vocab_size + len(specials), dtype=np.int32)
-        for i, token in specials.items():
-            self._ids[core.token_to_id(self._aliases[token.content])] = i
+    @functools.cached_property
+    def _served(self) -> Any:
+        """The tokenizer as transformers loads it from the folder that a run exports."""
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is missing.
+        from transformers import AutoTokenizer
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._description.write(Path(folder))
+            try:
+                served = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                _ = served.backend_tokenizer
+            except Exception as error:  # The libraries raise nothing more specific.
+                raise UserError(
+                    f"The model's tokenizer.json or tokenizer_config.json cannot be loaded "
+                    f"({type(error).__name__}: {error}). Fetch the model again."
+                ) from error
+        return served
+
+    @functools.cached_property
+    def _controls(self) -> Controls:
+        named = getattr(self._served, "chat_control_tokens", None) or ()
+        tokens = (self._core.id_to_token(i) for i in self.stops if i >= 0)
+        stops = [token for token in tokens if token and not token.isspace()]
+        return Controls(self._core, str(self._served.chat_template or ""), {*named, *stops})
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._served.chat_template)
+
+    def _embedded(self, ids: np.ndarray) -> np.ndarray:
+        """Tokenizers often have a token or two more than the model, which do no harm unused."""
+        if ids.max(initial=0) >= self._vocabulary:
+            raise UserError(
+                f"The tokenizer gives the id {ids.max()}, but the model embeds only "
+                f"{self._vocabulary} tokens. Use the tokenizer that it was trained with."
+            )
+        return ids
+
+    def encode(self, texts: list[str], starts: Sequence[bool] | None = None) -> list[np.ndarray]:
+        """With no `start` or `end`. A text whose `starts` is false is the middle of a document."""
         if self._is_bytes:  # Some hundred times faster.
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
-        encodings = self._core.encode_batch_fast(texts, add_special_tokens=False)
-        return [self._ids[encoding.ids] for encoding in encodings]
+        starts = starts or [True] * len(texts)
+        led = [text if first else _LEAD + text for text, first in zip(texts, starts, strict=True)]
+        encodings = self._controls.guarded.encode_batch_fast(
+            [_LEAD, *led], add_special_tokens=False
+        )
+        lead, *results = (self._embedded(self._controls.ids(e)) for e in encodings)
+        for i in (i for i, first in enumerate(starts) if not first):
+            apart = np.array_equal(results[i][: len(lead)], lead)
+            results[i] = results[i][len(lead) :] if apart else self.encode([texts[i]])[0]
+        return results
 
     def decode(self, ids: Any) -> str:
         return self._core.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def encode_chat(
-        self, messages: Messages, *, prompt: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens of the whole conversation, and which of them the assistant produces."""
-        text = self._render(messages, prompt)
-        encoding = self._core.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        self,
+        messages: Messages,
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        prompt: bool = False,
+        enough: int | None = None,
+    ) -> Tokens:
+        """The conversation in the model's template. The assistant's tokens count.
+
+        With `prompt`, it ends by asking for an answer. A long one is tokenized only until it has
+        given `enough` tokens.
+        """
+        controls = self._controls
+        template = Template(self._served, controls.swap(tools), controls.pattern)
+        safe = list(map(controls.swap_message, messages))
+        text, spans = template.render_with_spans(safe, prompt)
+        if controls.nonce in text:
+            return self._encode_spans(text, spans, enough, controls.swap)
+        return self._encode_spans(text, spans, enough, None)
+
+    def encode_completion(self, prompt: str, completion: str, enough: int | None = None) -> Tokens:
+        """One document, of which the completion and the end count."""
+        text = prompt + completion
+        ids, counted, whole = self._encode_spans(text, [(len(prompt), len(text))], enough, str)
+        end = self.end if whole else []
+        ids = np.concatenate([self.start, ids, end]).astype(np.int32)
+        marks = np.concatenate([[False] * len(self.start), counted, [True] * len(end)])
+        return Tokens(ids, marks.astype(bool), whole)
+
+    def _encode_spans(
+        self,
+        text: str,
+        spans: Iterable[Span],
+        enough: int | None,
+        guard: Callable[[str], str] | None,
+    ) -> Tokens:
+        """With a `guard`, what it makes of the text goes through the guarded tokenizer."""
+        core = self._controls.guarded if guard else self._core
+        convert = guard or str
+        # Tokenizing takes some hundred bytes a character. Twice the tokens that are needed keep
+        # the cut, where tokens can differ, far from them.
+        size = len(text) if enough is None else max(2**14, 12 * enough)
+        while True:
+            encoding = core.encode(convert(text[:size]), add_special_tokens=False)
+            if size >= len(text) or len(encoding) >= 2 * (enough or 0):
+                break
+            size *= 2
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         counted = np.zeros(len(starts), bool)
-        for i, message in enumerate(messages):
-            if message["role"] == "assistant":
-                before = self._render(messages[:i], prompt=True)
-                through = self._render(messages[: i + 1], prompt=False).rstrip()
-                if not (text.startswith(through) and through.startswith(before.rstrip())):
-                    raise UserError(
-                        "the model's chat template rewrites earlier turns, so the assistant's "
-                        'tokens cannot be found. Give the conversations as {"text": ...}.'
-                    )
-                counted |= (ends > len(before)) & (starts < len(through))
-        return self._ids[encoding.ids], counted
-
-    def _render(self, messages: Messages, prompt: bool) -> str:
-        def broken(text: str) -> str:
-            return self._special.sub(lambda m: m[0][0] + _BREAK + m[0][1:], text)
-
-        safe = [{"role": m["role"], "content": broken(m["content"])} for m in messages]
-        try:
-            text = self._template.render(messages=safe, add_generation_prompt=prompt, **self._names)
-        except jinja2.TemplateError as error:
-            raise UserError(
-                f"the model's chat template refuses this conversation: {error}"
-            ) from error
-        return self._special.sub(lambda m: self._aliases[m[0]], text).replace(_BREAK, "")
-
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        if not self._template_source:
-            raise UserError(
-                "the model has no chat template. Use an instruction-tuned one, such as "
-                "HuggingFaceTB/SmolLM2-135M-Instruct, or plain text."
-            )
-
-        def fail(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        # The tags that mark the assistant's span for transformers print nothing.
-        source = re.sub(
-            r"({%-?\s*)(end)?generation\b",
-            lambda m: m[1] + ("endif" if m[2] else "if true"),
-            self._template_source,
-        )
-        return environment.from_string(source, {"raise_exception": fail})
+        for span in itertools.takewhile(lambda span: span[0] < size, spans):
+            first, last = (len(convert(text[: min(i, size)])) for i in span)
+            counted |= (ends > first) & (starts < last)
+        ids = self._controls.ids(encoding) if guard else np.array(encoding.ids, np.int32)
+        return Tokens(self._embedded(ids), counted, size >= len(text))

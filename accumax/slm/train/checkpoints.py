@@ -1,20 +1,33 @@
-"""Orbax checkpoints of the parameters and the optimizer's state."""
+"""Orbax checkpoints of the parameters and the optimizer's state, with a checksum of each array."""
 
+import contextlib
 import logging
+import re
 import shutil
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from accumax.slm.errors import UserError
 from accumax.slm.train.settings import format_bytes
 
+# One more array of the checkpoint, so that the two are written at one stroke. Format 1 lacks it.
+_CHECKSUMS = "checksums"
+
+
+class NotFinite(ArithmeticError):
+    """The arrays hold a NaN or an infinity, so they were not saved."""
+
 
 def latest_step(folder: Path) -> int:
     """0 if there is none. A checkpoint gets its plain number for a name only once it is whole."""
-    return max((int(p.name) for p in folder.glob("*") if p.name.isdigit()), default=0)
+    numbered = (p for p in folder.glob("*") if re.fullmatch("[1-9][0-9]*", p.name) and p.is_dir())
+    return max((int(path.name) for path in numbered), default=0)
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -28,40 +41,93 @@ def _checkpointer() -> ocp.Checkpointer:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False, use_ocdbt=False))
 
 
+def _checksums(named: dict[str, Any]) -> np.ndarray:
+    """In the order of the names. On a CPU, NumPy reads the arrays where they are."""
+    flat = (np.asarray(named[name]).reshape(-1) for name in sorted(named))
+    return np.array([zlib.crc32(x.view(np.uint8)) for x in flat], np.uint32)
+
+
+def _is_finite(array: Any) -> bool:
+    # The extremes show any NaN or infinity, and need no second array.
+    values = np.asarray(array)
+    return bool(np.isfinite([values.min(initial=0), values.max(initial=0)]).all())
+
+
 def save(folder: Path, step: int, tree: Any) -> None:
     """Writes a checkpoint, and only then removes the one before."""
+    named = _named(tree)
+    if not all(map(_is_finite, named.values())):
+        raise NotFinite
     folder.mkdir(exist_ok=True)
-    needed = sum(x.nbytes for x in jax.tree.leaves(tree))
+    _remove_stale(folder)
+    needed = sum(x.nbytes for x in named.values())
     if needed + 10**6 > shutil.disk_usage(folder).free:
         raise OSError(f"the disk has no room for a checkpoint of {format_bytes(needed)}")
     try:
         with _checkpointer() as checkpointer:
-            checkpointer.save(folder.absolute() / str(step), _named(tree))
+            checkpointer.save(
+                folder.absolute() / str(step), named | {_CHECKSUMS: _checksums(named)}
+            )
     except ValueError as error:  # TensorStore's word for a failed write.
         raise OSError(
             "No space left on device" if "No space" in str(error) else str(error)
         ) from error
     finally:
-        kept = str(latest_step(folder))
-        for path in folder.iterdir():
-            if path.name != kept:
-                shutil.rmtree(path, ignore_errors=True)
+        _remove_stale(folder)
+
+
+def _remove_stale(folder: Path) -> None:
+    """Older and half-written checkpoints. What has any other name is the user's."""
+    kept = str(latest_step(folder))
+    for path in folder.iterdir():
+        ours = re.fullmatch(r"[1-9][0-9]*(\.orbax-checkpoint-tmp.*)?", path.name)
+        if ours and path.name != kept:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def restore(folder: Path, step: int, shapes: Any) -> Any:
-    named, arrays = _named(shapes), {}
-    try:
-        with _checkpointer() as checkpointer:
-            # Reading an array takes a few copies of it, so one at a time and the largest first.
-            for name in sorted(named, key=lambda name: -named[name].size):
-                item = {name: named[name]}
-                how = ocp.checkpoint_utils.construct_restore_args(item)
-                request = ocp.args.PyTreeRestore(item, restore_args=how, partial_restore=True)
-                array = checkpointer.restore(folder.absolute() / str(step), request)[name]
-                arrays[name] = array.block_until_ready()
-    except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read.
-        raise UserError(
-            f"The checkpoint {folder / str(step)} is damaged ({type(error).__name__}). Restore it "
-            "from a copy, or remove it to run again from step 0."
-        ) from error
+    """The parameters and the optimizer's state, as `shapes` describes the two."""
+    path, named = folder / str(step), _named(shapes)
+    with _damage_reported(path):
+        stored = _stored_shapes(path)
+        arrays = _read(path, named)
+        if _CHECKSUMS in stored:
+            sharding = next(iter(named.values())).sharding
+            shape = jax.ShapeDtypeStruct((len(named),), np.uint32, sharding=sharding)
+            wrong = np.asarray(_read(path, {_CHECKSUMS: shape})[_CHECKSUMS]) != _checksums(arrays)
+            if wrong.any():
+                raise _Damage(f"{sorted(named)[wrong.argmax()]} is not what was saved")
     return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in named])
+
+
+def _stored_shapes(path: Path) -> dict[str, Any]:
+    with _checkpointer() as checkpointer:
+        return dict(checkpointer.metadata(path.absolute()).item_metadata.tree)
+
+
+def _read(path: Path, named: dict[str, Any]) -> dict[str, Any]:
+    arrays = {}
+    with _checkpointer() as checkpointer:
+        # Reading an array takes a few copies of it, so one at a time and the largest first.
+        for name in sorted(named, key=lambda name: -named[name].size):
+            item = {name: named[name]}
+            how = ocp.checkpoint_utils.construct_restore_args(item)
+            request = ocp.args.PyTreeRestore(item, restore_args=how, partial_restore=True)
+            arrays[name] = checkpointer.restore(path.absolute(), request)[name].block_until_ready()
+    return arrays
+
+
+class _Damage(Exception):
+    """Says what is wrong with a checkpoint that Orbax read without complaint."""
+
+
+@contextlib.contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read.
+        reason = error if isinstance(error, _Damage) else "a file is missing or cut short"
+        raise UserError(
+            f"The checkpoint {path} is damaged: {reason}. Restore it from a copy, or remove it to "
+            "run again from step 0."
+        ) from error

@@ -1,9 +1,7 @@
 """The compiled training step of a run, over all devices, and the memory that it takes."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,11 +15,8 @@ from accumax.slm.config import Config
 from accumax.slm.data.corpus import Batch
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
-from accumax.slm.train import machine, methods
-from accumax.slm.train.settings import SEE_THE_MEAN, Settings, format_bytes
-
-# What a process adds to its size after planning: threads' scratch, checkpoint buffers, the plot.
-_HEADROOM = 120 * 10**6
+from accumax.slm.train import methods
+from accumax.slm.train.settings import SEE_THE_MEAN, Settings
 
 
 def summed_loss(llama: Llama, batch: Batch, compute: Compute) -> jax.Array:
@@ -33,9 +28,11 @@ def data_sharding(devices: int) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec("data"))
 
 
-def device_count(settings: Settings) -> int:
+def divide(settings: Settings) -> tuple[int, int]:
+    """How many devices a batch is divided over, and the examples on each."""
     # `lazy` would need an all-reduce for every micro-batch.
-    return 1 if settings.method == "lazy" else min(jax.device_count(), settings.batch_size)
+    devices = 1 if settings.method == "lazy" else min(jax.device_count(), settings.batch_size)
+    return devices, math.ceil(settings.batch_size / devices)
 
 
 class Engine:
@@ -44,8 +41,8 @@ class Engine:
     def __init__(self, config: Config, settings: Settings, masked: bool) -> None:
         if masked and settings.method == "lazy":
             raise UserError("--method lazy cannot weigh conversations by tokens. Use gated-adamw.")
-        self.settings, self.devices = settings, device_count(settings)
-        share = math.ceil(settings.batch_size / self.devices)
+        self.settings = settings
+        self.devices, share = divide(settings)
         self.rows = share * self.devices  # Rows past the batch size are padding.
         self.micro_batch_size = min(settings.micro_batch_size or share, share)
         self.k = math.ceil(share / self.micro_batch_size)
@@ -105,52 +102,3 @@ class Engine:
     @property
     def step_bytes(self) -> int:
         return accumax.step_memory(self.compiled)
-
-
-def plan(config: Config, settings: Settings, masked: bool) -> Engine:
-    """Settles the precision, the micro-batch and rematerialisation."""
-    if settings.precision == "auto":
-        settings = dataclasses.replace(
-            settings, precision=machine.faster_precision(config.hidden_size)
-        )
-
-    def engine(size: int, remat: bool) -> Engine:
-        chosen = dataclasses.replace(settings, micro_batch_size=size, remat=remat or settings.remat)
-        return Engine(config, chosen, masked)
-
-    share = math.ceil(settings.batch_size / device_count(settings))
-    if settings.micro_batch_size or settings.max_memory is None:
-        default = 1 if settings.source else max(min(share // 4, 1024 // settings.context), 1)
-        return engine(settings.micro_batch_size or default, False)
-    return _fit(engine, share, settings.max_memory)
-
-
-def _fit(make: Callable[[int, bool], Engine], share: int, budget: int) -> Engine:
-    @functools.lru_cache(1)  # Each compiled step that is kept takes memory of its own.
-    def engine(size: int, remat: bool) -> Engine:
-        return make(size, remat)
-
-    @functools.cache
-    def step_bytes(size: int, remat: bool) -> int:
-        jax.clear_caches()
-        return engine(size, remat).step_bytes
-
-    def process_bytes(size: int, remat: bool) -> int:
-        if jax.default_backend() != "cpu":
-            return step_bytes(size, remat)
-        return (
-            step_bytes(size, remat) * engine(size, remat).devices
-            + machine.resident_bytes()
-            + _HEADROOM
-        )
-
-    try:
-        fit = accumax.largest_fit(process_bytes, share, budget, can_remat=True)
-    except accumax.DoesNotFit as error:
-        enough = math.ceil(error.needed * 1.02 / 1e7) / 100
-        raise UserError(
-            f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
-            f"fits in --max-memory {enough}GB. A shorter --context or "
-            "--method gated-sgd needs less."
-        ) from error
-    return engine(fit.micro_batch_size, fit.remat)

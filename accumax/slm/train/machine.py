@@ -1,8 +1,10 @@
 """What the trainer asks of the machine: its faster precision, and its memory."""
 
+import contextlib
 import ctypes
 import gc
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -18,8 +20,31 @@ def faster_precision(width: int) -> str:
         # On older JAX, a narrow model loses more to the casts than it gains on the products.
         native &= width >= 512 or jax.__version_info__ >= (0, 11, 2)
     else:
-        native = device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
+        native = device.platform == "tpu" or _has_bfloat16(
+            getattr(device, "compute_capability", "")
+        )
     return "bfloat16" if native else "float32"
+
+
+def _has_bfloat16(capability: str) -> bool:
+    """NVIDIA's GPUs give a number such as "8.6", and AMD's a name such as "gfx942"."""
+    if number := re.match(r"(\d+)\.", capability):
+        return int(number[1]) >= 8
+    return bool(re.match("gfx(90a|9[45]|1[12])", capability))  # From MI200 and RDNA 3 on.
+
+
+def host_bytes() -> int:
+    """The most memory that this process could ever have, with swap and in its container."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max".
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits) + psutil.swap_memory().total
+
+
+def device_bytes(devices: int) -> int:
+    """The most memory that each of `devices` could have. Those of a CPU share the host's."""
+    return (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes() // devices
 
 
 def release_memory() -> None:

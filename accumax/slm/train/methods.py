@@ -14,11 +14,14 @@ _B1, _B2 = 0.9, 0.99
 
 
 def schedule(settings: Settings) -> optax.Schedule:
-    """Warm-up over a twentieth of the run, then a cosine down to a tenth of the peak."""
-    peak, warmup = settings.peak_rate, settings.steps // 20
-    return optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, settings.steps, peak / 10
-    )
+    """Warm-up over a twentieth of the run, then a cosine down to a tenth of the peak.
+
+    In a run that was made longer, this spans the part that was added.
+    """
+    steps = settings.steps - settings.start_step
+    peak, warmup = settings.peak_rate, steps // 20
+    rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, peak / 10)
+    return lambda count: rate(count - settings.start_step)
 
 
 def _by_name(choose: Callable[[str], Any]) -> Callable[[Any], Any]:

@@ -1,11 +1,8 @@
 """The training loop: starting a run, resuming it, and stopping it without loss."""
 
 import contextlib
-import dataclasses
 import math
-import shutil
 import signal
-import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -13,97 +10,63 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from rich import progress
 from rich.console import Console
 
-import accumax
-from accumax._trees import all_finite
-from accumax.slm import sampling, weights
-from accumax.slm.description import Description
+from accumax.slm import weights
 from accumax.slm.errors import Stopped, UserError
-from accumax.slm.train import checkpoints, machine, methods, plots
-from accumax.slm.train.folder import RunFolder, claim
+from accumax.slm.train import checkpoints, machine, methods, plots, resuming
+from accumax.slm.train.folder import Record, RunFolder, claim, digests
 from accumax.slm.train.job import Job, describe
+from accumax.slm.train.report import Result, report
 from accumax.slm.train.settings import Settings
-
-_NOISE = ("micro_grad_norm", "micro_weight", "grad_norm", "weight")
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    folder: Path
-    history: plots.History  # The lines of metrics.jsonl.
-    state_bytes: int
-    step_bytes: int
-
-    @property
-    def tokens_per_second(self) -> float:
-        return statistics.median(m["tokens_per_second"] for m in self.history)
-
-    @property
-    def noise_scale(self) -> float | None:
-        """In counted tokens, over the second half of the run."""
-        late = self.history[len(self.history) // 2 :]
-        late = [m for m in late if m.get("micro_weight", math.inf) < m["weight"]]
-        if len(late) < 5:
-            return None
-        return float(accumax.noise_scale(*(np.array([m[name] for m in late]) for name in _NOISE)))
 
 
 def train(settings: Settings, out: Path | None, console: Console) -> Result:
     """Starts a run in `out`, or else in a new folder under `runs/`."""
-    files = tuple(str(Path(name).absolute()) for name in settings.files)
-    local = settings.source and Path(settings.source).is_dir()
-    source = str(Path(str(settings.source)).absolute()) if local else settings.source
-    settings = dataclasses.replace(settings, files=files, source=source)
-    existed = out is not None and out.exists()
-    folder = RunFolder(claim(out, settings.method))
-    with folder.lock():
+    record = Record(settings.with_absolute_paths())
+    with claim(out, settings.method) as path, (folder := RunFolder(path)).lock():
         try:
-            folder.write_settings(settings, None)
-            return _run(folder, settings, None, console)
-        except (UserError, OSError):
-            if not (folder.path / "metrics.jsonl").exists():  # Let the mended command use it.
-                shutil.rmtree(folder.path / "base", ignore_errors=True)
-                for name in ("run.json", "run.partial", ".lock"):
-                    (folder.path / name).unlink(missing_ok=True)
-                if not existed:
-                    folder.path.rmdir()
+            folder.write_record(record)
+            return _run(folder, record, record.settings, console)
+        except BaseException:
+            if not folder.metrics.exists():  # Let the mended command use the folder.
+                folder.discard()
             raise
 
 
-def resume(path: Path, console: Console) -> Result:
-    folder = RunFolder(path)
-    folder.read_settings()  # Before the lock leaves its file in what may be no run.
+def resume(path: Path, console: Console, **options: Any) -> Result | None:
+    """Goes on with a run, or makes it longer. Returns `None` if there is nothing left to do."""
+    folder, changes = RunFolder(path), resuming.check_changes(options)
+    folder.read_record()  # Before the lock leaves its file in what may be no run.
     with folder.lock():
-        return _run(folder, *folder.read_settings(), console)
-
-
-def _run(
-    folder: RunFolder, settings: Settings, fingerprint: str | None, console: Console
-) -> Result:
-    base = folder.path / "base"
-    description = Description.read(base) if fingerprint else describe(settings)
-    with Job.prepare(settings, description, folder.path, console) as job:
-        if fingerprint not in (None, job.corpus.fingerprint):
-            raise UserError(
-                f"The data has changed since {folder.path} started: "
-                f"{', '.join(settings.files) or 'the text of this Python'}. "
-                "Restore it, or start a new run."
-            )
-        if fingerprint is None:
-            description.write(base)
-            folder.write_settings(job.settings, job.corpus.fingerprint)
-        console.print(f"{job.summary()}\nFolder   {folder.path}")
-        try:
-            params, history = _train(job, folder, console)
-            if not (folder.path / "model").exists():
-                weights.save_model(
-                    nnx.merge(job.engine.graph, params), description, folder.path / "model"
+        record, done = folder.read_record(), checkpoints.latest_step(folder.checkpoints)
+        if folder.model.exists():
+            anew = f"accumax train FILES --from {path}"
+            if not changes.keys() & resuming.LENGTHS:
+                longer = f"--resume {path} with a larger --steps or --epochs" if done else anew
+                console.print(f"{path} is finished. To train it further: {longer}")
+                return None
+            if done != record.settings.steps:
+                raise UserError(
+                    f"The last checkpoint of {path} is gone, and the optimizer's state with it. "
+                    f"Go on from its model in a new run: {anew}"
                 )
+        return _run(folder, record, resuming.changed(folder, record, done, changes), console)
+
+
+def _run(folder: RunFolder, record: Record, settings: Settings, console: Console) -> Result:
+    done = checkpoints.latest_step(folder.checkpoints)
+    history = folder.history(done)
+    description = folder.read_base(record) if record.tokens else describe(settings)
+    with Job.prepare(settings, description, folder.path, console) as job:
+        note = resuming.check_data(folder, record, job) if record.tokens else None
+        console.print("\n".join(filter(None, [job.summary(), f"Folder   {folder.path}", note])))
+        try:
+            params = _train(job, folder, done, history, console)
             plots.plot_curves({settings.method: history}, folder.path / "curves.png")
+            weights.save_model(nnx.merge(job.engine.graph, params), description, folder.model)
         except OSError as error:
             raise UserError(
                 f"Writing to {folder.path} failed: {error.strerror or error}. "
@@ -111,23 +74,45 @@ def _run(
             ) from error
         result = Result(folder.path, history, job.engine.state_bytes, job.engine.step_bytes)
         if not console.quiet:
-            _report(job, params, result, console)
+            machine.release_memory()
+            report(job, params, result, console)
         return result
 
 
-def _train(job: Job, folder: RunFolder, console: Console) -> tuple[Any, plots.History]:
-    engine, settings = job.engine, job.settings
+def _start(
+    job: Job, folder: RunFolder, done: int, history: plots.History, console: Console
+) -> tuple[Any, Any]:
+    """Loads the arrays. Only when all has been found whole does it change the folder."""
     machine.release_memory()
-    done = checkpoints.latest_step(folder.checkpoints)
     if done:
-        console.print(f"Resuming after step {done}.")
-        params, state = checkpoints.restore(folder.checkpoints, done, engine.shapes)
+        arrays = checkpoints.restore(folder.checkpoints, done, job.engine.shapes)
+        lost = "" if history else f" {folder.metrics} has no earlier losses."
+        console.print(f"Resuming after step {done}.{lost}")
     else:
-        params, state = engine.start(job.first_model())
+        arrays = job.engine.start(job.first_model())
     machine.release_memory()
-    history = folder.rewind(done)
-    first = {} if done else {"initial_val_loss": job.validate(params)}
+
+    before = folder.read_record()
+    if not before.tokens:
+        job.description.write(folder.path / "base")
+    if folder.model.exists():
+        kept = folder.model.rename(folder.unused(f"model-{done}"))
+        console.print(f"The model of step {done} is kept in {kept}.")
+    if copy := folder.rewind(len(history), before.settings.checkpoint_every):
+        console.print(
+            f"A checkpoint is gone, so updates are run again. Their losses are in {copy}."
+        )
+    data = job.corpus.token_digest, job.content_digests
+    folder.write_record(Record(job.settings, *data, digests(job.description)))
+    return arrays
+
+
+def _train(job: Job, folder: RunFolder, done: int, history: plots.History, console: Console) -> Any:
+    """Runs the updates after `done`, adds their lines to `history`, and returns the parameters."""
+    engine, settings = job.engine, job.settings
     rate, validate_every = jax.jit(methods.schedule(settings)), math.ceil(settings.steps / 10)
+    params, state = _start(job, folder, done, history, console)
+    first = {} if done else {"initial_val_loss": job.validate(params)}
 
     with _stop_requests() as requests, _progress_bar(console) as bar:
         task = bar.add_task("", total=settings.steps, completed=done)
@@ -145,12 +130,8 @@ def _train(job: Job, folder: RunFolder, console: Console) -> tuple[Any, plots.Hi
                 line["val_loss"] = job.validate(params)
             stopping = bool(requests)
             saving = last or stopping or step % settings.checkpoint_every == 0
-            finite = all(map(math.isfinite, line.values()))
-            if not finite or (saving and not jax.jit(all_finite)((params, state))):
-                raise UserError(
-                    f"The loss or the weights became non-finite at step {step}. "
-                    f"{_last_good(folder)} Start again with a lower --learning-rate."
-                )
+            if not all(map(math.isfinite, line.values())):
+                raise _diverged(folder, step)
 
             folder.log(line)
             history.append(line)
@@ -159,14 +140,28 @@ def _train(job: Job, folder: RunFolder, console: Console) -> tuple[Any, plots.Hi
             if "val_loss" in line:
                 console.print(f"Step {step}: {status}, validation loss {line['val_loss']:.4f}")
             if saving:
-                folder.sync()
-                checkpoints.save(folder.checkpoints, step, (params, state))
-                machine.release_memory()
+                _save(folder, step, (params, state))
             if stopping and not last:
                 plots.plot_curves({settings.method: history}, folder.path / "curves.png")
                 message = f"Saved step {step}. Continue with: accumax train --resume {folder.path}"
                 raise Stopped(message, requests[0])
-    return params, history
+    return params
+
+
+def _save(folder: RunFolder, step: int, arrays: Any) -> None:
+    folder.sync()
+    try:
+        checkpoints.save(folder.checkpoints, step, arrays)
+    except checkpoints.NotFinite:
+        raise _diverged(folder, step) from None
+    machine.release_memory()
+
+
+def _diverged(folder: RunFolder, step: int) -> UserError:
+    return UserError(
+        f"The loss or the weights became non-finite at step {step}. "
+        f"{_last_good(folder)} Start again with a lower --learning-rate."
+    )
 
 
 def _last_good(folder: RunFolder) -> str:
@@ -176,12 +171,15 @@ def _last_good(folder: RunFolder) -> str:
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the step in flight can be finished and saved."""
+    """Collects Ctrl-C, SIGTERM and a closed terminal, so that the step in flight can be saved."""
     requests: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup's.
+        numbers.append(signal.SIGHUP)
     previous = {
         number: signal.signal(number, lambda number, _: requests.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in numbers
         if is_main
     }
     try:
@@ -203,25 +201,3 @@ def _progress_bar(console: Console) -> progress.Progress:
         speed_estimate_period=600,
         disable=console.is_jupyter or console.quiet,
     )
-
-
-def _report(job: Job, params: Any, result: Result, console: Console) -> None:
-    losses = plots.validation_points(result.history)[1]
-    console.print(
-        f"Validation loss {losses[0]:.4f} at step 0, {losses[-1]:.4f} now; "
-        f"{result.tokens_per_second:,.0f} tokens/s. The model is in {result.folder / 'model'}."
-    )
-    if (noise := result.noise_scale) is not None:
-        micro = statistics.mean(m["micro_weight"] for m in result.history if "micro_weight" in m)
-        found = (
-            f"{noise:,.0f} tokens, so K up to about {max(noise / micro, 1):,.0f} is worth having"
-        )
-        hidden = "too large to measure at this batch, so a larger one is worth having"
-        console.print(f"Gradient noise scale: {found if math.isfinite(noise) else hidden}.")
-
-    chat = job.corpus.conversations > 0 and job.settings.context >= 64
-    opening = job.corpus.batch(job.split.held_out, 1).inputs[0, : min(8, job.settings.context // 4)]
-    prompt = "Who are you?" if chat else job.tokenizer.decode(opening)
-    llama, count = nnx.merge(job.engine.graph, params), 60 if job.settings.source else 300
-    text = sampling.complete(llama, job.tokenizer, prompt, chat=chat, max_tokens=count)
-    console.print(f"\nSample:\n{prompt}{chr(10) * chat}{text}")

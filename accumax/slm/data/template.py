@@ -1,0 +1,117 @@
+"""A chat template, rendered by transformers, and where in its text the assistant speaks."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from accumax.slm.data.messages import Messages
+from accumax.slm.errors import UserError
+
+Span = tuple[int, int]  # Of characters.
+
+# Digits, because no filter of a template changes them.
+_PROBE = str(10**30 + secrets.randbelow(10**30))
+
+
+class Template:
+    """The template that `tokenizer`, one of transformers', has for a conversation with `tools`."""
+
+    def __init__(self, tokenizer: Any, tools: list[Any] | None, controls: re.Pattern[str]) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                "the model has no chat template. Use an instruction-tuned one, such as "
+                "HuggingFaceTB/SmolLM2-135M-Instruct, or plain text."
+            )
+        self._tokenizer, self._tools, self._controls = tokenizer, tools, controls
+
+    def render(self, messages: Messages, prompt: bool = False) -> str:
+        return self._render(messages, prompt)[0]
+
+    def _render(self, messages: Messages, prompt: bool) -> tuple[str, list[Span] | None]:
+        """The text, and the spans of `{% generation %}` if the template has that tag."""
+        # `apply_chat_template` calls this too, but gives the spans only as a mask of its own ids.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            source = self._tokenizer.get_chat_template(tools=self._tools)
+            tagged = bool(re.search(r"{%[-+]?\s*generation\s*[-+]?%}", source))
+            rendered: Any = render_jinja_template(
+                conversations=[messages],
+                tools=self._tools,
+                chat_template=source,
+                return_assistant_tokens_mask=tagged,
+                add_generation_prompt=prompt,
+                **self._tokenizer.special_tokens_map,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise UserError(
+                f"the model's chat template refuses this conversation: {error}"
+            ) from error
+        texts, spans = rendered
+        return texts[0], spans[0] if tagged else None
+
+    def render_with_spans(self, messages: Messages, prompt: bool) -> tuple[str, Iterator[Span]]:
+        """The text, and the spans in it that are learnt. Each is found only when asked for."""
+        text, tagged = self._render(messages, prompt)
+        if any("tool_calls" in message for message in messages):
+            without = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
+            if self._tries(without, prompt) == text:
+                raise UserError(
+                    "the model's chat template leaves out tool calls, so it would learn an empty "
+                    "answer. Use a model whose template has them, or write the calls as text."
+                )
+        turns = {i: m.get("weight", 1) for i, m in enumerate(messages) if m["role"] == "assistant"}
+        found = (self._find(messages, i, text, prompt) for i, weight in turns.items() if weight)
+        if tagged is None:
+            return text, found
+        if all(turns.values()):
+            return text, iter(tagged)
+        return text, ((a, b) for start, stop in found for a, b in tagged if a < stop and b > start)
+
+    def _tries(self, messages: Messages, prompt: bool) -> str | None:
+        """For a conversation of our own making, whose refusal is not the user's fault."""
+        try:
+            return self.render(messages, prompt)
+        except UserError:
+            return None
+
+    def _find(self, messages: Messages, i: int, text: str, prompt: bool) -> Span:
+        """Turn `i` runs from the end of the prompt that asks for it through its closing token."""
+        is_last = i == len(messages) - 1 and not prompt
+        before = self._tries(messages[:i], prompt=True) if i else None
+        through = text if is_last else self._tries(messages[: i + 1], prompt=False)
+        if before is not None and through is not None:
+            through = through.rstrip()
+            if text.startswith(through) and through.startswith(before.rstrip()):
+                return self._shared(before, text), len(through)
+        return self._find_by_probe(messages, i, text, prompt)
+
+    def _find_by_probe(self, messages: Messages, i: int, text: str, prompt: bool) -> Span:
+        """For a template whose text for a part of the conversation does not start the whole.
+
+        Such a template drops old reasoning, say, or ends its prompt in `<think>`. With a probe in
+        place of the turn, the rest of the conversation renders as it did, and so frames the turn.
+        """
+        opening = [*messages[:i], {"role": "assistant", "content": _PROBE}]
+        head, probe, tail = self.render([*opening, *messages[i + 1 :]], prompt).partition(_PROBE)
+        # What follows the probe even where the conversation ends with it is the turn's closing.
+        closing = self.render(opening).partition(_PROBE)[2]
+        rest = tail[len(tail[: self._shared(closing, tail)].rstrip()) :]
+        start = self._shared(head, text)
+        # The probe may have come with an empty block of reasoning, where the turn has a full one.
+        if not (probe and text.endswith(rest) and len(head) - start < 32):
+            raise UserError(
+                f"message {i + 1} cannot be found in what the model's chat template writes. Put "
+                '{% generation %} tags in the template, or give the conversations as {"text": ...}.'
+            )
+        return start, len(text) - len(rest)
+
+    def _shared(self, a: str, b: str) -> int:
+        """The length of what both start with. It never ends inside a control token."""
+        length = len(a) if b.startswith(a) else len(os.path.commonprefix([a, b]))  # noqa: RUF071
+        for token in self._controls.finditer(b, max(length - 128, 0), length + 128):
+            if token.start() < length < token.end():
+                return token.start()
+        return length
