@@ -1,6 +1,19 @@
+import jax
 import pytest
 
 from accumax.slm.commands.cli import run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cache_every_compilation():
+    """The tests run the same few tiny steps again and again, also in child processes."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(name.upper(), "0.05")
+        jax.config.update(name, 0.05)
+        yield
+        jax.config.update(name, before)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Nothing is lost: signals, crashes, full disks and changed data."""
 
+import os
 import resource
 import shutil
 import signal
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from slm_support import TEXT, TINY, metrics, write
 
+from accumax.slm.commands.cli import run as run_command
 from accumax.slm.train import checkpoints
 from accumax.slm.train.folder import RunFolder
 
@@ -79,7 +81,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(cli, text, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save", short_of_room)
-        options = "--steps", 6, "--checkpoint-every", 2, "--out", "run"
+        options = "--steps", 4, "--checkpoint-every", 2, "--out", "run"
         assert "checkpoint is of step 2" in cli("train", text, *TINY, *options, status=1)
     first = metrics("run")
     with monkeypatch.context() as patch:
@@ -96,16 +98,103 @@ def test_a_non_finite_loss_stops_the_run(cli, text):
     assert not Path("run/model").exists()
 
 
-def test_what_resume_refuses(cli):
-    cli("train", write("a.txt", TEXT), *TINY, "--steps", 2, "--out", "run")
-    assert "--resume run" in cli("train", "--out", "run", status=1)
-    with RunFolder(Path("run")).lock():
-        assert "Another process" in cli("train", "--resume", "run", status=1)
-    write("a.txt", TEXT.replace("e", "a", 1))
-    assert "data has changed" in cli("train", "--resume", "run", status=1)
-    write("a.txt", TEXT)
-    shutil.rmtree(next(path for path in Path("run/checkpoints/2").iterdir() if path.is_dir()))
-    assert "damaged" in cli("train", "--resume", "run", status=1)
-    write("run/run.json", Path("run/run.json").read_text().replace('"format": 1', '"format": 99'))
-    assert "format 99" in cli("train", "--resume", "run", status=1)
-    assert metrics("run", "step") == [1, 2]
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A project's folder, with its data and a finished run of 4 steps."""
+    project = tmp_path_factory.mktemp("project")
+    (project / "data").mkdir()
+    text, run = write(project / "data/a.txt", TEXT), project / "runs/finished"
+    assert run_command([*map(str, ("train", text, *TINY, "--steps", 4, "--out", run))]) == 0
+    (project / "data").rename(project / "moved")
+    return project
+
+
+@pytest.fixture
+def run(stored, cli):
+    """That run, moved together with its data."""
+    shutil.copytree(stored / "moved", "data")
+    return shutil.copytree(stored / "runs/finished", Path("runs/run"))
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def test_a_finished_run_is_left_as_it_is(cli, run):
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    assert "is finished" in cli("train", "--resume", run)
+    assert f"--from {run}" in cli("train", "--resume", run, "--steps", 8, status=1)
+    assert contents(run) == before
+    cli("train", "data", "--from", run, "--steps", 1, "--batch-size", 4, "--out", "next")
+    assert metrics("next", "initial_val_loss")[0] < metrics(run, "initial_val_loss")[0] - 0.2
+
+
+def test_a_run_is_made_longer_and_keeps_what_it_had(cli, run):
+    shutil.copytree(run / "checkpoints/4", run / "checkpoints/best")
+    write(run / "checkpoints/notes.txt", "Mine.")
+    model, losses = (run / "model/model.safetensors").read_bytes(), metrics(run)
+    assert "new total" in cli("train", "--resume", run, "--steps", 4, status=1)
+    assert "Resuming after step 4" in cli("train", "--resume", run, "--steps", 8)
+    assert metrics(run)[:4] == losses and metrics(run, "step") == list(range(1, 9))
+    assert metrics(run, "learning_rate")[4:] == metrics(run, "learning_rate")[:4]
+    assert metrics(run, "val_loss")[-1] < metrics(run, "val_loss")[3] - 0.1
+    assert (run / "model-4/model.safetensors").read_bytes() == model
+    assert (run / "model/model.safetensors").read_bytes() != model
+    assert {path.name for path in (run / "checkpoints").iterdir()} == {"8", "best", "notes.txt"}
+
+
+def zero_an_array(run):
+    (array,) = (run / "checkpoints/4/0.embed_tokens.value").glob("[0-9]*")
+    write(array, bytes(array.stat().st_size))
+
+
+def replace(path, old, new):
+    write(path, Path(path).read_text().replace(old, new, 1))
+
+
+DAMAGE = {
+    "0.embed_tokens.value is not what was saved": zero_an_array,
+    "checkpoints/4 is damaged": lambda run: shutil.rmtree(run / "checkpoints/4/0.norm.value"),
+    "metrics.jsonl is damaged: it is missing": lambda run: (run / "metrics.jsonl").unlink(),
+    "metrics.jsonl is damaged: line 1": lambda run: os.truncate(run / "metrics.jsonl", 30),
+    "metrics.jsonl is damaged: line 2": lambda run: replace(run / "metrics.jsonl", ": 2,", ": 3,"),
+    "base is damaged: it is missing": lambda run: shutil.rmtree(run / "base"),
+    "base is damaged: config.json": lambda run: replace(run / "base/config.json", "10000", "100"),
+    "no readable run.json": lambda run: os.truncate(run / "run.json", 30),
+    "format 99": lambda run: replace(run / "run.json", '"format": 2', '"format": 99'),
+    "'colour', which is new": lambda run: replace(run / "run.json", '"seed"', '"colour"'),
+    "data has changed": lambda run: replace("data/a.txt", "e", "a"),
+    "a.txt does not exist": lambda run: shutil.rmtree("data"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damage_is_named_and_nothing_is_changed(cli, run, message):
+    shutil.rmtree(run / "model")  # As if it had been killed just before the end.
+    DAMAGE[message](run)
+    before = contents(run)
+    assert message in cli("train", "--resume", run, status=1)
+    assert contents(run) == before
+
+
+def test_the_remedies_for_damage_work(cli, run):
+    wanted = metrics(run)
+    shutil.rmtree(run / "model")
+    Path("data/a.txt").rename("b.txt")
+    os.truncate(run / "metrics.jsonl", 0)
+    output = cli("train", "b.txt", "--resume", run)
+    assert "no earlier losses" in output and "at step 0" not in output
+
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(run / name)
+    write(run / "metrics.jsonl", "a line\n" * 200)
+    assert "metrics-earlier.jsonl" in cli("train", "--resume", run)
+    assert metrics(run) == wanted and (run / "metrics-earlier.jsonl").stat().st_size == 1400
+
+
+def test_a_run_has_one_process_at_a_time(cli, run):
+    assert f"--resume {run}" in cli("train", "--out", run, status=1)
+    with RunFolder(run).lock():
+        assert "Another process" in cli("train", "--resume", run, status=1)
