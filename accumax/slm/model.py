@@ -1,8 +1,8 @@
-"""A Llama-style decoder: RMSNorm, RoPE, grouped-query attention and SwiGLU, under `scan`.
+"""A Llama or Qwen decoder: RMSNorm, RoPE, grouped-query attention and SwiGLU, under `scan`.
 
-Weights are float32 and `[out, in]`, as Hugging Face stores them, with the layers stacked in front.
-Axes: b batch, t and s positions, d and e features, k key-value heads, n = b·k, g queries per such
-head, h a head's channels, v vocabulary.
+Weights are `[out, in]`, as Hugging Face stores them, with the layers stacked in front.
+Axes: b batch, t and s positions, d features, k key-value heads, g queries per such head, h a
+head's channels, v vocabulary.
 """
 
 import dataclasses
@@ -15,11 +15,14 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from accumax.slm.attention import attend, attend_to_cache
+from accumax.slm.catalog import WEIGHTS, Role, weights_of
 from accumax.slm.config import Config
-from accumax.slm.ops import attend, linear, reduce_logits, rms_norm, rotate, scan_weights, swiglu
+from accumax.slm.ops import keep, linear, rms_norm, rotate, scan_weights, swiglu
+from accumax.slm.output import cross_entropy, logits
+from accumax.slm.packing import PADDING, Layout
 
 Init = Callable[[str, tuple[int, ...]], jax.Array]
-_VOCABULARY_CHUNK = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,143 +34,176 @@ class Compute:
 
 
 class Cache(NamedTuple):
-    """Every layer's keys and values, `[layers, n, s, h]`, of which `length` positions are set."""
+    """Every layer's keys and values, `[layers, b, k, s, h]`. `length` positions are set."""
 
     keys: jax.Array
     values: jax.Array
     length: jax.Array
 
 
+class Adapter(nnx.Module):
+    """LoRA's pair for one matrix of every layer, which then acts as `weight + b @ a`."""
+
+    def __init__(self, a: jax.Array, b: jax.Array) -> None:
+        self.a, self.b = nnx.LoRAParam(a), nnx.LoRAParam(b)
+
+
 class Layers(nnx.Module):
-    """All decoder layers' weights. Called on one layer's slice of them."""
+    """All decoder layers' weights, under the catalog's names. Called on one layer's slice."""
 
-    def __init__(self, config: Config, init: Init) -> None:
-        def stacked(name: str, *shape: int) -> nnx.Param:
-            return nnx.Param(init(name, (config.num_hidden_layers, *shape)))
-
-        d, e = config.hidden_size, config.intermediate_size
-        queries = config.num_attention_heads * config.head_dim
-        keys = config.num_key_value_heads * config.head_dim
+    def __init__(self, config: Config, weights: dict[str, nnx.Param]) -> None:
         self.config = config
-        self.input_layernorm = stacked("input_layernorm", d)
-        self.q_proj = stacked("q_proj", queries, d)
-        self.k_proj = stacked("k_proj", keys, d)
-        self.v_proj = stacked("v_proj", keys, d)
-        self.o_proj = stacked("o_proj", d, queries)
-        self.post_attention_layernorm = stacked("post_attention_layernorm", d)
-        self.gate_proj = stacked("gate_proj", e, d)
-        self.up_proj = stacked("up_proj", e, d)
-        self.down_proj = stacked("down_proj", d, e)
+        self.adapters: nnx.Dict[Adapter] = nnx.Dict()
+        for name, weight in weights.items():
+            setattr(self, name, weight)
 
-    def __call__(
-        self, x: jax.Array, angles: jax.Array, cache: Cache | None, i: jax.Array, dtype: str
-    ) -> tuple[jax.Array, Cache | None]:
-        config, t = self.config, angles.shape[1]
-        b, k, h = len(x) // t, config.num_key_value_heads, config.head_dim
+    def _weight(self, name: str) -> jax.Array:
+        return getattr(self, name).get_value()[0]
 
-        def project(x: jax.Array, weight: nnx.Param, out: str = dtype) -> jax.Array:
-            return linear(x, weight.get_value()[0], dtype, out)
+    def _norm(self, x: jax.Array, name: str) -> jax.Array:
+        return rms_norm(x, self._weight(name), self.config.rms_norm_eps)
 
-        def heads(x: jax.Array) -> jax.Array:
-            return x.reshape(b, t, k, -1).swapaxes(1, 2).reshape(b * k, t, -1, h)
+    def _project(self, x: jax.Array, name: str, dtype: str, live: jax.Array | None) -> jax.Array:
+        matrix, bias = f"{name}_proj", f"{name}_bias"
+        y = linear(x, self._weight(matrix), dtype, live)
+        if matrix in self.adapters:
+            adapter = self.adapters[matrix]
+            narrow = keep(linear(x, adapter.a.get_value()[0], dtype).astype(dtype))
+            y += linear(narrow, adapter.b.get_value()[0], dtype)
+        return y + self._weight(bias)[None] if hasattr(self, bias) else y
 
-        with jax.named_scope("attention"):
-            y = rms_norm(x, self.input_layernorm.get_value(), config.rms_norm_eps)
-            queries = rotate(heads(project(y, self.q_proj)), angles)
-            keys = rotate(heads(project(y, self.k_proj)), angles)[:, :, 0]
-            values = heads(project(y, self.v_proj))[:, :, 0]
-            if cache is None:
-                y = attend(queries, keys, values)
-            else:
-                at = (i, 0, cache.length, 0)
-                cache = cache._replace(
-                    keys=lax.dynamic_update_slice(cache.keys, keys[None], at),
-                    values=lax.dynamic_update_slice(cache.values, values[None], at),
-                )
-                y = attend(queries, cache.keys[i], cache.values[i], cache.length)
-            y = y.reshape(b, k, t, -1).swapaxes(1, 2).reshape(b * t, -1)
-            x += project(y, self.o_proj, "float32")
-        with jax.named_scope("mlp"):
-            y = rms_norm(x, self.post_attention_layernorm.get_value(), config.rms_norm_eps)
-            y = swiglu(project(y, self.gate_proj), project(y, self.up_proj))
-            x += project(y, self.down_proj, "float32")
-        return x, cache
+    def attention(
+        self,
+        x: jax.Array,
+        angles: jax.Array,
+        attend: Callable[..., Any],
+        dtype: str,
+        live: jax.Array | None,
+    ) -> tuple[jax.Array, Any]:
+        """`attend(queries, keys, values)` returns its result and a cache, which is passed on."""
+        (b, t), k = angles.shape[1:3], self.config.num_key_value_heads
+        y = self._norm(x, "input_layernorm")
+
+        def heads(name: str) -> jax.Array:
+            z = keep(self._project(y, name, dtype, live).astype(dtype))
+            z = z.reshape(b, t, k, -1, self.config.head_dim).swapaxes(1, 2)
+            return self._norm(z, f"{name}_norm") if hasattr(self, f"{name}_norm") else z
+
+        queries, keys = (rotate(heads(name), angles).astype(dtype) for name in "qk")
+        mixed, cache = attend(queries, keys[:, :, :, 0], heads("v")[:, :, :, 0])
+        mixed = mixed.swapaxes(1, 2).reshape(b * t, -1)
+        return keep(x + self._project(mixed, "o", dtype, live)), cache
+
+    def mlp(self, x: jax.Array, dtype: str, live: jax.Array | None) -> jax.Array:
+        y = self._norm(x, "post_attention_layernorm")
+        gate, up = (
+            keep(self._project(y, name, dtype, live).astype(dtype)) for name in ("gate", "up")
+        )
+        return x + self._project(swiglu(gate, up), "down", dtype, live)
 
 
 class Llama(nnx.Module):
-    """`init(name, shape)` gives each weight, under the name that Hugging Face has for it."""
+    """`init(name, shape)` gives each weight, under its name in the catalog."""
 
     def __init__(self, config: Config, init: Init) -> None:
-        table = (config.vocab_size, config.hidden_size)
+        table = weights_of(config)
+        made = {name: nnx.Param(init(name, weight.shape(config))) for name, weight in table.items()}
         self.config = config
-        self.embed_tokens = nnx.Param(init("embed_tokens", table))
-        self.layers = Layers(config, init)
-        self.norm = nnx.Param(init("norm", (config.hidden_size,)))
-        self.lm_head = None if config.tie_word_embeddings else nnx.Param(init("lm_head", table))
+        self.embed_tokens = made.pop("embed_tokens")
+        self.norm = made.pop("norm")
+        self.lm_head = made.pop("lm_head", None)
+        self.layers = Layers(config, made)
 
     @classmethod
     def random(cls, config: Config, seed: int) -> "Llama":
         generator = np.random.default_rng(seed)
 
         def init(name: str, shape: tuple[int, ...]) -> jax.Array:
-            if name.endswith("norm"):
-                return jnp.asarray(np.ones(shape, np.float32))
+            if (role := WEIGHTS[name].role) in (Role.SCALE, Role.BIAS):
+                return jnp.asarray(np.full(shape, role is Role.SCALE, np.float32))
             return jnp.asarray(0.02 * generator.standard_normal(shape, np.float32))
 
         return cls(config, init)
 
+    def weight(self, name: str) -> jax.Array:
+        return getattr(self.layers if WEIGHTS[name].in_layers else self, name).get_value()
+
     @property
     def head(self) -> jax.Array:
-        return (self.embed_tokens if self.lm_head is None else self.lm_head).get_value()
+        return self.weight("embed_tokens" if self.lm_head is None else "lm_head")
 
     def empty_cache(self, batch: int, positions: int) -> Cache:
         c = self.config
-        shape = (c.num_hidden_layers, batch * c.num_key_value_heads, positions, c.head_dim)
+        shape = (c.num_hidden_layers, batch, c.num_key_value_heads, positions, c.head_dim)
         return Cache(jnp.zeros(shape), jnp.zeros(shape), jnp.int32(0))
 
     def hidden(
-        self, tokens: jax.Array, compute: Compute, cache: Cache | None = None
+        self,
+        tokens: jax.Array,
+        compute: Compute,
+        cache: Cache | None = None,
+        layout: Layout | None = None,
     ) -> tuple[jax.Array, Cache | None]:
         """The final features, `[b·t, d]`, and the cache with `tokens` appended."""
         config, t = self.config, tokens.shape[1]
-        positions = jnp.arange(t) + (0 if cache is None else cache.length)
-        angle = jnp.outer(positions, jnp.asarray(config.frequencies(), jnp.float32))
+        if layout is None:
+            positions = jnp.arange(t)[None] + (0 if cache is None else cache.length)
+            positions, segments, live = jnp.broadcast_to(positions, tokens.shape), None, None
+        else:
+            positions, segments = layout
+            live = jnp.where(segments.ravel() == PADDING, 0, jnp.arange(tokens.size) + 1).max()
+        angle = positions[..., None] * config.frequencies().astype(np.float32)[None, None]
         angles = jnp.stack([jnp.cos(angle), jnp.sin(angle)])
         graph, stacked = nnx.split(self.layers)
 
         def layer(carry: Any, i: jax.Array, weights: Any) -> tuple[Any, None]:
-            x, cache = carry
-            return nnx.merge(graph, weights)(x, angles, cache, i, compute.dtype), None
+            (x, cache), layers = carry, nnx.merge(graph, weights)
 
-        x = self.embed_tokens.get_value()[tokens.ravel()]
+            def mix(*qkv: jax.Array) -> tuple[jax.Array, Cache | None]:
+                if cache is None:
+                    return attend(qkv[0], qkv[1], qkv[2], segments), None
+                return _attend_and_store(cache, i, *qkv)
+
+            with jax.named_scope("attention"):
+                x, cache = layers.attention(x, angles, mix, compute.dtype, live)
+            with jax.named_scope("mlp"):
+                return (layers.mlp(x, compute.dtype, live), cache), None
+
+        x = self.weight("embed_tokens")[tokens.ravel()].astype(jnp.float32)
         (x, cache), _ = scan_weights(layer, (x, cache), stacked, 1, compute.remat)
         if cache is not None:
             cache = cache._replace(length=cache.length + t)
-        return rms_norm(x, self.norm.get_value(), config.rms_norm_eps), cache
+        return rms_norm(x, self.weight("norm"), config.rms_norm_eps), cache
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Float32 logits, `[b, t, v]`."""
-        return (self.hidden(tokens, Compute())[0] @ self.head.T).reshape(*tokens.shape, -1)
+        return logits(self.hidden(tokens, Compute())[0], self.head).reshape(*tokens.shape, -1)
 
-    def token_losses(self, tokens: jax.Array, targets: jax.Array, compute: Compute) -> jax.Array:
+    def token_losses(
+        self,
+        tokens: jax.Array,
+        targets: jax.Array,
+        compute: Compute,
+        counted: jax.Array | None = None,
+        layout: Layout | None = None,
+    ) -> jax.Array:
         """The cross-entropy of each position in nats, `[b, t]`.
 
-        The vocabulary is taken in chunks, so that the logits stay in cache and the output layer's
-        gradient is never held whole.
+        Where `counted` is false it is 0, and the output layer does not run.
         """
-        x, head = self.hidden(tokens, compute)[0], self.head
-        size = _chunk_size(len(head))
-
-        def chunk(_: None, i: jax.Array, rows: jax.Array) -> tuple[None, Any]:
-            logits = linear(x, rows, compute.dtype, "float32")
-            return None, reduce_logits(logits, targets.ravel() - i * size)
-
+        x = self.hidden(tokens, compute, layout=layout)[0]
+        counted = None if counted is None else counted.ravel()
         with jax.named_scope("output"):
-            _, (totals, hits) = scan_weights(chunk, None, head, size, compute.remat)
-            return (jax.nn.logsumexp(totals, 0) - hits.sum(0)).reshape(targets.shape)
+            how = compute.dtype, compute.remat
+            losses = cross_entropy(x, self.head, targets.ravel(), counted, *how)
+        return losses.reshape(targets.shape)
 
 
-def _chunk_size(vocabulary: int) -> int:
-    """The divisor of `vocabulary` that is nearest, as a ratio, to the wanted chunk."""
-    divisors = [n for n in range(1, vocabulary + 1) if vocabulary % n == 0]
-    return min(divisors, key=lambda n: abs(np.log(n / _VOCABULARY_CHUNK)))
+def _attend_and_store(
+    cache: Cache, layer: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array
+) -> tuple[jax.Array, Cache]:
+    at = (layer, 0, 0, cache.length, 0)
+    keys = lax.dynamic_update_slice(cache.keys, keys[None], at)
+    values = lax.dynamic_update_slice(cache.values, values[None], at)
+    mixed = attend_to_cache(queries, keys[layer], values[layer], cache.length)
+    return mixed, Cache(keys, values, cache.length)

@@ -1,61 +1,122 @@
-"""The model's operations, with backward passes written for speed and memory on a CPU."""
+"""The model's products and small operations, written for speed and memory on a CPU."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-# Marks what a backward pass keeps: the results of products. All else is cheap to compute again.
 _KEPT = "kept"
-_QUERY_BLOCK, _MOST_BLOCKS = 128, 4
+_GOLDEN = np.uint32(0x9E3779B1)  # 2³² over the golden ratio, which scatters neighbouring integers.
+_ROW_STEPS = 8
 
 
-def scan_weights(body: Callable[..., Any], carry: Any, weights: Any, size: int, remat: bool) -> Any:
-    """`lax.scan` of `body(carry, i, part)` over the parts of `weights` that have `size` rows."""
-    count = len(jax.tree.leaves(weights)[0]) // size
+def keep(x: jax.Array) -> jax.Array:
+    """Marks a product's result for the backward pass to keep. All else is computed again."""
+    return checkpoint_name(x, _KEPT)
 
-    def step(carry: Any, i: jax.Array) -> Any:
+
+def scan_weights(
+    body: Callable[..., Any], carry: Any, weights: Any, size: int, remat: bool
+) -> tuple[Any, Any]:
+    """`lax.scan` of `body(carry, start, part)` over the parts of `weights` that have `size` rows.
+
+    If `size` does not divide the rows, the last part starts early and overlaps the one before.
+    """
+    rows = len(jax.tree.leaves(weights)[0])
+
+    def step(carry: Any, start: jax.Array) -> Any:
         # Sliced in here, not by `scan`, a part's gradient is added in place by a single kernel.
         cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        return body(carry, i, jax.tree.map(lambda w: cut(w, i * size, size), weights))
+        return body(carry, start, jax.tree.map(lambda w: cut(w, start, size), weights))
 
     policy = None if remat else jax.checkpoint_policies.save_only_these_names(_KEPT)
-    return lax.scan(
-        jax.checkpoint(step, prevent_cse=False, policy=policy), carry, jnp.arange(count)
+    starts = np.minimum(np.arange(0, rows, size, dtype=np.int32), rows - size)
+    return lax.scan(jax.checkpoint(step, prevent_cse=False, policy=policy), carry, starts)
+
+
+def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    """An einsum with inputs in `dtype` and a float32 result."""
+    # By default a GPU would round float32 inputs to TF32's 10 bits, and a TPU to bfloat16.
+    precision = lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def dither(weight: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds a float32 weight to bfloat16, up or down in proportion to how near each is.
+
+    Pretrained weights are exact bfloat16 values, and a fine-tune moves most by less than half a
+    last bit. Rounded to nearest they would all snap back, and the forward pass would not see what
+    was learnt. The noise is a hash of the weight's own bits, so it needs no key, both passes get
+    the same, and it is drawn anew whenever the weight moves.
+    """
+    if weight.dtype != jnp.float32 or jnp.dtype(dtype) != jnp.bfloat16:
+        return weight
+    bits = lax.bitcast_convert_type(weight, jnp.uint32)
+    noisy = bits + (bits * _GOLDEN >> 16)
+    return lax.bitcast_convert_type((noisy >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def linear(x: jax.Array, weight: jax.Array, dtype: str, live: jax.Array | None = None) -> jax.Array:
+    """`x @ weight.T` in float32, with both passes' products taking inputs in `dtype`.
+
+    JAX's own derivative would multiply float32 cotangents and round the weight's gradient.
+    With `live`, only the first `live` rows of the result may be used, and most others are skipped.
+    """
+    weight = dither(weight, dtype).astype(dtype)
+
+    def forward(rows: int) -> jax.Array:
+        return _pad(product("td,ed->te", x[:rows], weight, dtype), len(x))
+
+    return _on_enough_rows(forward, len(x), live)
+
+
+def _linear_backward(dtype: str, saved: Any, dout: jax.Array) -> Any:
+    x, weight, live = saved
+    rounded = dither(weight, dtype).astype(dtype)
+
+    def backward(rows: int) -> tuple[jax.Array, jax.Array]:
+        dx = _pad(product("te,ed->td", dout[:rows], rounded, dtype), len(x))
+        return dx, product("te,td->ed", dout[:rows], x[:rows], dtype)
+
+    dx, dweight = _on_enough_rows(backward, len(x), live)
+    # Fused with the product, the addition to the buffer could not be done in place.
+    dweight = lax.optimization_barrier(dweight)
+    return dx.astype(x.dtype), dweight.astype(weight.dtype), None
+
+
+linear.defvjp(
+    lambda x, weight, dtype, live: (linear(x, weight, dtype, live), (x, weight, live)),
+    _linear_backward,
+)
+
+
+def _on_enough_rows(f: Callable[[int], Any], rows: int, live: jax.Array | None) -> Any:
+    """`f(n)` for an n from `live` to `rows`. Shapes are static, so a few n are compiled."""
+    if live is None:
+        return f(rows)
+    step = -(-rows // _ROW_STEPS)
+    branches = [functools.partial(f, min(n, rows)) for n in range(step, rows + step, step)]
+    # On an accelerator the host would wait at each branch, which costs more than the rows do.
+    return lax.platform_dependent(
+        cpu=lambda: lax.switch((live - 1) // step, branches), default=branches[-1]
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(spec: str, dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-    """An einsum with inputs in `dtype` and a float32 result, forwards and backwards.
-
-    JAX's own derivative would multiply float32 cotangents and round the weights' gradient.
-    """
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
-
-
-def _product_backward(spec: str, dtype: Any, saved: Any, dout: jax.Array) -> Any:
-    (a, b), (x, y, out) = saved, spec.replace("->", ",").split(",")
-    da = _product(f"{out},{y}->{x}", dtype, dout, b)
-    # Fused with the product, the addition to the buffer could not be done in place.
-    db = lax.optimization_barrier(_product(f"{out},{x}->{y}", dtype, dout, a))
-    return da.astype(a.dtype), db.astype(b.dtype)
-
-
-_product.defvjp(lambda spec, dtype, a, b: (_product(spec, dtype, a, b), (a, b)), _product_backward)
-
-
-def linear(x: jax.Array, weight: jax.Array, dtype: str, out: str) -> jax.Array:
-    return checkpoint_name(_product("td,ed->te", dtype, x, weight).astype(out), _KEPT)
+def _pad(x: jax.Array, rows: int) -> jax.Array:
+    return x if len(x) == rows else jnp.pad(x, ((0, rows - len(x)), (0, 0)))
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * scale.reshape(1, -1)
+    x = x.astype(jnp.float32)
+    scale = lax.broadcast_to_rank(scale.astype(jnp.float32), x.ndim)
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * scale
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -63,63 +124,7 @@ def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """RoPE on `[n, t, g, h]`. Channel i is paired with i + h/2, as in transformers."""
-    cos, sin = angles[:, None, :, None]
+    """RoPE on `[b, k, t, g, h]`. Channel i is paired with i + h/2, as in transformers."""
+    cos, sin = angles[:, :, None, :, None]
     first, second = jnp.split(x, 2, axis=-1)
-    rotated = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
-
-
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, past: Any = None) -> jax.Array:
-    """Causal attention of `[n, t, g, h]` on `[n, s, h]`, where `past` keys precede the queries."""
-    n, t, g, h = queries.shape
-    blocks = max(min(t // _QUERY_BLOCK, _MOST_BLOCKS), 1) if past is None else 1
-    results = []
-    for start, stop in itertools.pairwise(t * i // blocks for i in range(blocks + 1)):
-        # In blocks, so that most of the keys that the mask would hide are never multiplied.
-        seen = stop if past is None else keys.shape[1]
-        positions = jnp.arange(start * g, stop * g) // g + (0 if past is None else past)
-        mask = jnp.where(jnp.arange(seen)[None] <= positions[:, None], 0, -1e30)[None]
-        block = queries[:, start:stop].reshape(n, -1, h)
-        results.append(_attend(block, keys[:, :seen], values[:, :seen], mask))
-    return jnp.concatenate(results, axis=1).reshape(queries.shape)
-
-
-def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Any:
-    scores = _product("nth,nsh->nts", q.dtype, q, k) * q.shape[-1] ** -0.5 + mask
-    weights = checkpoint_name(jax.nn.softmax(scores).astype(q.dtype), _KEPT)
-    out = checkpoint_name(_product("nts,nsh->nth", q.dtype, weights, v).astype(q.dtype), _KEPT)
-    return out, (q, k, v, weights, out)
-
-
-def _attend_backward(saved: Any, dout: jax.Array) -> Any:
-    q, k, v, weights, out = saved
-    mean = jnp.sum(dout.astype(jnp.float32) * out, -1, keepdims=True)
-    dscores = weights * (_product("nth,nsh->nts", q.dtype, dout, v) - mean) * q.shape[-1] ** -0.5
-    dq = _product("nts,nsh->nth", q.dtype, dscores, k)
-    dk = _product("nts,nth->nsh", q.dtype, dscores, q)
-    dv = _product("nts,nth->nsh", q.dtype, weights, dout)
-    return *(x.astype(q.dtype) for x in (dq, dk, dv)), None
-
-
-_attend = jax.custom_vjp(lambda *args: _attend_forward(*args)[0])
-_attend.defvjp(_attend_forward, _attend_backward)
-
-
-def _reduce_forward(logits: jax.Array, targets: jax.Array) -> Any:
-    """Each row's log-sum-exp, and its target's logit, or 0 if the target is in another chunk."""
-    total = checkpoint_name(jax.nn.logsumexp(logits, -1), _KEPT)
-    hit = jnp.take_along_axis(
-        logits, targets[:, None], 1, fill_value=0, wrap_negative_indices=False
-    )
-    return (total, hit[:, 0]), (logits, total, targets)
-
-
-def _reduce_backward(saved: Any, douts: Any) -> Any:
-    (logits, total, targets), (dtotal, dhit) = saved, douts
-    hit = jnp.arange(logits.shape[1])[None] == targets[:, None]
-    return jnp.exp(logits - total[:, None]) * dtotal[:, None] + hit * dhit[:, None], None
-
-
-reduce_logits = jax.custom_vjp(lambda *args: _reduce_forward(*args)[0])
-reduce_logits.defvjp(_reduce_forward, _reduce_backward)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

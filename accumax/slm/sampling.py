@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from accumax.slm import output
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.errors import UserError
 from accumax.slm.model import Cache, Compute, Llama
@@ -21,7 +22,8 @@ def _advance(
     llama = nnx.merge(graph, params)
     features, filled = llama.hidden(tokens[None], Compute(), cache)
     assert filled is not None
-    return llama.head @ features[count - 1], filled._replace(length=cache.length + count)
+    last = output.logits(features[count - 1][None], llama.head)[0]
+    return last, filled._replace(length=cache.length + count)
 
 
 def generate(

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from accumax.slm import weights
+from accumax.slm import lora, weights
 from accumax.slm.config import Config
 from accumax.slm.data.corpus import read_corpora
 from accumax.slm.data.files import Source
@@ -63,4 +63,12 @@ def saved_model(folder, **changes):
     llama = tiny_model(**changes)
     files = describe(Settings.of()).files | {"config.json": json.dumps(llama.config.to_json())}
     weights.save_model(llama, Description(files), folder)
+    return llama
+
+
+def adapted(llama):
+    """`llama` with adapters of rank 4, as if they had been trained."""
+    lora.attach(llama, 4, seed=0)
+    for adapter in llama.layers.adapters.values():
+        adapter.b.set_value(0.2 * jax.random.normal(jax.random.key(1), adapter.b.shape))
     return llama

@@ -1,34 +1,31 @@
 """The language model against a plain transcription, and the law on it."""
 
-import json
-
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import safetensors.numpy
 from flax import nnx
-from slm_support import saved_model, tiny_model
+from slm_support import tiny_model
 from support import METHODS, assert_same_path, tolerance
 
 import accumax
-from accumax.slm import model, sampling, weights
-from accumax.slm.description import Description
-from accumax.slm.errors import UserError
+from accumax.slm import ops, output, sampling
 from accumax.slm.model import Compute
 
 TOKENS = jax.random.randint(jax.random.key(0), (2, 261), 0, 259)
 
 
 def reference_logits(llama, tokens):
-    """Llama as published, with a loop for the layers and JAX's own attention and derivatives."""
+    """As published, with a loop for the layers and JAX's own attention and derivatives."""
     c, weights = llama.config, nnx.to_pure_dict(nnx.state(llama))
     angle = jnp.outer(jnp.arange(tokens.shape[1]), c.rope_theta ** (-jnp.arange(0, 16, 2) / 16))
 
     def norm(x, scale):
         return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + c.rms_norm_eps) * scale
+
+    def project(x, w, name):
+        return x @ w[f"{name}_proj"] + w.get(f"{name}_bias", 0)
 
     def rope(x):
         z = (x[..., :8] + 1j * x[..., 8:]) * jnp.exp(1j * angle)[:, None]
@@ -39,25 +36,27 @@ def reference_logits(llama, tokens):
         for i in range(c.num_hidden_layers):
             w = {name: stacked[i].T for name, stacked in weights["layers"].items()}
             y = norm(x, w["input_layernorm"])
-            q, k, v = ((y @ w[f"{n}_proj"]).reshape(*tokens.shape, -1, 16) for n in "qkv")
+            q, k, v = (project(y, w, n).reshape(*tokens.shape, -1, 16) for n in "qkv")
+            if c.model_type == "qwen3":
+                q, k = norm(q, w["q_norm"]), norm(k, w["k_norm"])
             y = jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True)
-            x += y.reshape(*tokens.shape, -1) @ w["o_proj"]
+            x += project(y.reshape(*tokens.shape, -1), w, "o")
             y = norm(x, w["post_attention_layernorm"])
-            x += (jax.nn.silu(y @ w["gate_proj"]) * (y @ w["up_proj"])) @ w["down_proj"]
+            x += project(jax.nn.silu(project(y, w, "gate")) * project(y, w, "up"), w, "down")
         return norm(x, weights["norm"]) @ llama.head.T
 
 
 @pytest.mark.parametrize(
-    ("compute", "tied", "error"),
+    ("compute", "changes", "error"),
     [
-        (Compute(), False, 1e-5),
-        (Compute(remat=True), True, 1e-5),
-        (Compute("bfloat16"), True, 0.04),
+        (Compute(), {"model_type": "qwen3", "attention_bias": True}, 1e-5),
+        (Compute(remat=True), {"tie_word_embeddings": True, "mlp_bias": True}, 1e-5),
+        (Compute("bfloat16"), {"tie_word_embeddings": True}, 0.04),
     ],
 )
-def test_loss_and_gradient(compute, tied, error, monkeypatch):
-    monkeypatch.setattr(model, "_VOCABULARY_CHUNK", 37)
-    llama, inputs, targets = tiny_model(tie_word_embeddings=tied), TOKENS[:, :-1], TOKENS[:, 1:]
+def test_loss_and_gradient(compute, changes, error, monkeypatch):
+    monkeypatch.setattr(output, "_VOCABULARY_CHUNK", 48)  # It does not divide the 259 tokens.
+    llama, inputs, targets = tiny_model(**changes), TOKENS[:, :-1], TOKENS[:, 1:]
 
     def reference(llama):
         logits = reference_logits(llama, inputs)
@@ -104,7 +103,7 @@ def test_the_law_with_unequal_token_counts(method):
 
 
 def test_the_cache_gives_what_recomputing_gives():
-    llama, prompt = tiny_model(), TOKENS[0, :5].tolist()
+    llama, prompt = tiny_model(model_type="qwen3"), TOKENS[0, :5].tolist()
     written = list(sampling.generate(llama, prompt, 40, temperature=0, seed=0))
     logits = reference_logits(llama, jnp.array([prompt + written]))
     assert written == logits[0, 4:-1].argmax(-1).tolist()
@@ -116,49 +115,39 @@ def test_sampling_goes_on_past_the_last_position():
     assert tokens[17:] == llama(jnp.array([tokens[9:-1]]))[0, -2:].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_saved_model_loads_unchanged(tied, tmp_path):
-    rope = {"rope_type": "llama3", "rope_settings": (8.0, 1.0, 4.0, 64)}
-    llama = saved_model(tmp_path / "model", tie_word_embeddings=tied, **rope)
-    config = Description.read(tmp_path / "model").config
-    assert config == llama.config
-    chex.assert_trees_all_equal(
-        nnx.state(weights.load_model(tmp_path / "model", config)), nnx.state(llama)
-    )
+def test_dithering_shows_changes_below_the_last_bit():
+    exact = jax.random.normal(jax.random.key(0), (2**18,)).astype(jnp.bfloat16).astype(float)
+    np.testing.assert_array_equal(ops.dither(exact, "bfloat16").astype(float), exact)
+    for change in (1e-3, -1e-4):  # Half a last bit is 2e-3 to 4e-3 of a weight.
+        moved = exact * (
+            1 + change * jax.random.uniform(jax.random.key(1), exact.shape, minval=0.5, maxval=1.5)
+        )
+        np.testing.assert_array_equal(moved.astype(jnp.bfloat16).astype(float), exact)
+        seen = ops.dither(moved, "bfloat16").astype(float) / exact - 1
+        assert float(seen.mean()) == pytest.approx(change, rel=0.05)
+        assert abs(seen).max() <= 2**-7
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
-        ({"num_hidden_layers": 3}, "layers.2"),
-        ({"num_hidden_layers": 1}, "layers.1"),
-        ({"tie_word_embeddings": True}, "lm_head"),
-        ({"intermediate_size": 64}, "shape"),
-    ],
-)
-def test_what_is_not_implemented_is_refused_by_name(change, named, tmp_path):
-    folder = tmp_path / "model"
-    config = saved_model(folder).config.to_json() | change
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match=named):
-        weights.load_model(folder, Description.read(folder).config)
+def test_bfloat16_sees_a_small_step_as_float32_does():
+    llama = jax.tree.map(lambda w: w.astype(jnp.bfloat16).astype(float), tiny_model())
+
+    def loss(llama, dtype):
+        return llama.token_losses(TOKENS[:, :-1], TOKENS[:, 1:], Compute(dtype)).mean()
+
+    grads = jax.jit(jax.grad(loss), static_argnums=1)(llama, "float32")
+    # Only the matrices move, and each weight by less than half its last bit.
+    step = lambda w, g: w - 1.5e-3 * abs(w) * jnp.sign(g) * (w.ndim == 3)  # noqa: E731
+    moved, loss = jax.tree.map(step, llama, grads), jax.jit(loss, static_argnums=1)
+    wanted, found = (loss(llama, dtype) - loss(moved, dtype) for dtype in ("float32", "bfloat16"))
+    assert float(found) == pytest.approx(float(wanted), rel=0.15)
 
 
-def test_sharded_bfloat16_weights_and_the_newer_spelling(tmp_path):
-    llama = saved_model(folder := tmp_path / "model")
-    tensors = list(safetensors.numpy.load_file(folder / "model.safetensors").items())
-    (folder / "model.safetensors").unlink()
-    for i in range(2):
-        shard = {name: x.astype(jnp.bfloat16) for name, x in tensors[i::2]}
-        safetensors.numpy.save_file(shard, folder / f"model-0000{i + 1}-of-00002.safetensors")
-    config = llama.config.to_json()
-    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
-    (folder / "config.json").write_text(json.dumps(config))
-    loaded = weights.load_model(folder, Description.read(folder).config)
-    assert loaded.config == llama.config
-    np.testing.assert_array_equal(loaded.head, llama.head.astype(jnp.bfloat16).astype(float))
+def test_float32_products_are_not_left_to_tf32():
+    llama = tiny_model()
+    loss = jax.grad(lambda llama: llama.token_losses(TOKENS, TOKENS, Compute()).sum())
+    cached = lambda llama: llama.hidden(TOKENS, Compute(), llama.empty_cache(2, 300))  # noqa: E731
+    for f in (loss, cached, lambda llama: llama(TOKENS)):
+        lines = jax.jit(f).trace(llama).lower(lowering_platforms=("cuda",)).as_text().splitlines()
+        products = [line for line in lines if "dot_general" in line]
+        assert products
+        assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
