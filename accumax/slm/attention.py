@@ -15,7 +15,7 @@ from accumax.slm.ops import keep, product
 from accumax.slm.packing import PADDING, SHARED
 
 _HIDDEN = -1e30  # Finite, so that a block in which a query sees no key gives no NaN.
-_SCORES, _MIX, _MIX_BACK = "bkth,bksh->bkts", "bkts,bksh->bkth", "bkts,bkth->bksh"
+_SCORES, _MIX, _MIX_BACK = "bkth,bksh->bkts", "bkts,bksh->bkth", "bkth,bkts->bkhs"
 
 
 def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
@@ -78,7 +78,13 @@ def _over_pairs(visit: Any, carry: Any, count: int, segments: Any) -> Any:
         meet = (first[i] != PADDING) & ((first[i] <= last[j]) | (first[j] == SHARED))
         (wanted,) = jnp.nonzero(meet.any(1), size=pairs)
         i, j, pairs = i[wanted], j[wanted], meet.any(1).sum()
-    return lax.fori_loop(0, pairs, lambda n, carry: visit(carry, i[n], j[n]), carry)
+
+    def step(state: Any) -> Any:
+        n, carry = state
+        return n + 1, visit(carry, i[n], j[n])
+
+    # Not a `scan`: all layers have the same masks, so JAX would store all t² of their entries.
+    return lax.while_loop(lambda state: state[0] < pairs, step, (0, carry))[1]
 
 
 def _put(blocks: jax.Array, i: jax.Array, block: jax.Array) -> jax.Array:
@@ -115,12 +121,14 @@ def _attend_backward(saved: Any, dout: jax.Array) -> Any:
         dscores = weights * (dweights - mean[i]) * q.shape[-1] ** -0.5
         return (
             _put(dq, i, dq[i] + product(_MIX, dscores, k[j], q.dtype)),
-            _put(dk, j, dk[j] + product(_MIX_BACK, dscores, q[i], q.dtype)),
-            _put(dv, j, dv[j] + product(_MIX_BACK, weights, dout[i], q.dtype)),
+            _put(dk, j, dk[j] + product(_MIX_BACK, q[i], dscores, q.dtype)),
+            _put(dv, j, dv[j] + product(_MIX_BACK, dout[i], weights, q.dtype)),
         )
 
-    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
-    return *(x.astype(q.dtype) for x in _over_pairs(visit, zeros, len(q), segments)), None
+    # dk and dv are summed transposed, so that their products transpose the smaller operand.
+    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k.mT, v.mT))
+    dq, dk, dv = (x.astype(q.dtype) for x in _over_pairs(visit, zeros, len(q), segments))
+    return dq, dk.mT, dv.mT, None
 
 
 _attend = jax.custom_vjp(lambda *args: _attend_forward(*args)[0])
