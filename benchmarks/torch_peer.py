@@ -1,44 +1,86 @@
-"""The trainer's jobs in PyTorch with transformers. Optional; run by `benchmarks.trainer`."""
+"""The trainer's jobs in PyTorch with transformers and peft. Run by `benchmarks.trainer`."""
 
+import argparse
 import json
-import sys
 import time
 from pathlib import Path
 
 import torch
 import transformers
 
-job, name, *rest = sys.argv[1:]
-tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-if job == "sample":
-    prompt, count = tokenizer(rest[0], return_tensors="pt"), int(rest[1])
-    print(tokenizer.decode(model.generate(**prompt, do_sample=False, max_new_tokens=count)[0]))
-    sys.exit()
+def windows(tokenizer, path, context):
+    tokens = tokenizer(path.read_text("utf-8"), return_tensors="pt").input_ids
+    return [(window, window) for window in tokens.split(context, dim=1)]
 
-tokens = tokenizer(Path(rest[0]).read_text("utf-8"), return_tensors="pt").input_ids
-if job == "eval":
-    with torch.inference_mode():
-        for start in range(0, tokens.shape[1] - 1, 1024):
-            window = tokens[:, start : start + 1025]
-            model(window, labels=window, use_cache=False)
-    sys.exit()
 
-model.train()
-optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-micro_batches = iter(tokens.split(256, dim=1))
-for _ in range(int(rest[2])):
-    started = time.perf_counter()
-    for _ in range(4):
-        micro = next(micro_batches)
-        with torch.autocast("cpu", torch.bfloat16, enabled=rest[1] == "bfloat16"):
-            loss = model(micro, labels=micro, use_cache=False).loss / 4
-        loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    with open(rest[3], "a") as metrics:
-        print(
-            json.dumps({"tokens_per_second": 1024 / (time.perf_counter() - started)}), file=metrics
-        )
+def conversations(tokenizer, path):
+    """Each alone and unpadded, with labels on its answer."""
+    examples = []
+    for line in path.read_text("utf-8").splitlines():
+        messages = json.loads(line)["messages"]
+        ids = tokenizer.apply_chat_template(messages, return_tensors="pt").input_ids
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True).input_ids
+        labels = ids.clone()
+        labels[:, : len(prompt)] = -100
+        examples.append((ids, labels))
+    return examples
+
+
+def train(model, examples, options):
+    if options.lora:
+        import peft
+
+        config = peft.LoraConfig(r=options.lora, target_modules="all-linear")
+        model = peft.get_peft_model(model, config)
+    parameters = [p for p in model.train().parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
+    forward = torch.compile(model) if options.compile else model
+    for step in range(options.steps):
+        batch = examples[step * options.batch_size :][: options.batch_size]
+        started, tokens = time.perf_counter(), sum(int((y != -100).sum()) for _, y in batch)
+        for inputs, labels in batch:
+            with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bfloat16"):
+                loss = forward(
+                    inputs, labels=labels, use_cache=False, num_items_in_batch=tokens
+                ).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        line = {"weight": tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+        with (options.out / "metrics.jsonl").open("a") as metrics:
+            print(json.dumps(line), file=metrics)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Takes the options that accumax does.")
+    parser.add_argument("job", choices=["train", "sample", "eval"])
+    parser.add_argument("model")
+    parser.add_argument("file", type=Path, nargs="?")
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--prompt")
+    parser.add_argument("--precision")
+    parser.add_argument("--compile", action="store_true")
+    for name in ("steps", "batch-size", "context", "lora", "max-tokens"):
+        parser.add_argument(f"--{name}", type=int)
+    options = parser.parse_args()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    if options.job == "sample":
+        prompt = tokenizer(options.prompt, return_tensors="pt")
+        written = model.generate(**prompt, do_sample=False, max_new_tokens=options.max_tokens)
+        print(tokenizer.decode(written[0]))
+    elif options.job == "eval":
+        with torch.inference_mode():
+            for inputs, labels in windows(tokenizer, options.file, 1024):
+                model(inputs, labels=labels, use_cache=False)
+    elif options.file.suffix == ".jsonl":
+        train(model, conversations(tokenizer, options.file), options)
+    else:
+        train(model, windows(tokenizer, options.file, options.context or 256), options)
+
+
+if __name__ == "__main__":
+    main()

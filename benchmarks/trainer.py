@@ -1,5 +1,6 @@
 """The command line beside PyTorch with transformers, each as a whole process."""
 
+import dataclasses
 import json
 import os
 import pydoc_data.topics
@@ -10,21 +11,29 @@ import tempfile
 import time
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accumax.slm import ops, weights
 from accumax.slm.config import Config
-from accumax.slm.model import Compute
+from accumax.slm.data.tokenizer import Tokenizer
+from accumax.slm.description import Description
+from accumax.slm.model import Compute, Llama
 from accumax.slm.train import machine
 from benchmarks import harness as h
 
-MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 10
+MODEL, CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "\n".join(pydoc_data.topics.topics.values())
 OURS = [sys.executable, "-m", "accumax"]
 TORCH_PYTHON = sys.executable
+ROUNDS = 3
 
 
 def _peer():
-    probe = subprocess.run([TORCH_PYTHON, "-c", "import torch, transformers"], capture_output=True)
-    if probe.returncode:
-        print("PyTorch is left out: install torch and transformers, or pass --torch-python.\n")
+    modules = "import torch, transformers, peft"
+    if subprocess.run([TORCH_PYTHON, "-c", modules], capture_output=True).returncode:
+        print("PyTorch is left out: install torch, transformers and peft, or pass --torch-python.")
         return None
     return [TORCH_PYTHON, Path(__file__).with_name("torch_peer.py")]
 
@@ -48,41 +57,120 @@ def _measure(command, cache, metrics=None):
     return time.perf_counter() - started, peak, first
 
 
-def training():
-    """Fine-tuning SmolLM2-135M, K = 4 micro-batches of 256 tokens. The median of three rounds."""
-    peer = _peer()
+def _race(model, data, options, runs, rate, unit="Tokens/s"):
+    """A table of `runs`: for each name, whether it is PyTorch's, and its further options.
+
+    `data` is a text, or a list of conversations. `rate(lines)` reads a run's metrics.
+    """
+    peer, results = _peer(), {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (text := folder / "text.txt").write_text(TEXT, "utf-8")
-        train = [*OURS, "train", text, "--from", MODEL, "--batch-size", 4, "--steps", STEPS]
-        runs = {
-            f"accumax {options}".strip(): lambda out, o=options: [*train, *o.split(), "--out", out]
-            for options in ("", "--max-memory 2.2GB", "--precision float32")
-        }
-        for dtype in ("bfloat16", "float32") if peer else ():
-            runs[f"PyTorch {dtype}"] = lambda out, dtype=dtype: [
-                *peer, "train", MODEL, text, dtype, STEPS, out / "metrics.jsonl"
-            ]  # fmt: skip
-        results = {name: [] for name in runs}
-        for _ in range(3):
-            for number, (name, command) in enumerate(runs.items()):
+        if isinstance(data, str):
+            file, text, held_out = folder / "data.txt", data[2000:], data[:2000]
+        else:
+            held_out, *rest = (json.dumps({"messages": messages}) for messages in data)
+            file, text = folder / "data.jsonl", "\n".join(rest)
+        file.write_text(text, "utf-8")
+        (validation := file.with_stem("validation")).write_text(held_out, "utf-8")
+        ours = [*OURS, "train", file, "--validation", validation, "--from", model]
+        for _ in range(ROUNDS):
+            for name, (theirs, more) in runs.items():
+                if theirs and not peer:
+                    continue
                 with tempfile.TemporaryDirectory() as out:
+                    command = [*peer, "train", model, file] if theirs else ours
+                    command = [*command, *f"{options} {more}".split(), "--out", out]
                     metrics = Path(out) / "metrics.jsonl"
-                    _, peak, first = _measure(command(Path(out)), folder / str(number), metrics)
+                    _, peak, first = _measure(command, folder / "cache", metrics)
                     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-                speed = statistics.median(line["tokens_per_second"] for line in lines[1:])
-                results[name].append((speed, peak, first, lines[-1].get("val_loss")))
+                results.setdefault(name, []).append((rate(lines), peak, first))
 
-    h.header("Run", "Tokens/s (range)", "Peak, GB", "First update, s (cached)", "Validation loss")
+    h.header("Run", f"{unit} (range)", "Peak, GB", "First update, s")
     for name, rounds in results.items():
-        speeds, peaks, firsts, losses = zip(*rounds, strict=True)
-        h.row(
-            name,
-            f"{statistics.median(speeds):.0f} ({min(speeds):.0f}–{max(speeds):.0f})",
-            f"{max(peaks) / 1e9:.2f}",
-            f"{firsts[0]:.0f} ({min(firsts[1:]):.0f})",
-            f"{losses[0]:.4f}" if losses[0] else "",
-        )
+        speeds, peaks, firsts = zip(*rounds, strict=True)
+        speed = f"{statistics.median(speeds):.3g} ({min(speeds):.3g}–{max(speeds):.3g})"
+        h.row(name, speed, f"{max(peaks) / 1e9:.2f}", f"{firsts[0]:.0f}")
+
+
+def _tokens_per_second(lines):
+    """The first update also compiles in PyTorch, and so is left out if there are others."""
+    return statistics.median(line["tokens_per_second"] for line in lines[1:] or lines)
+
+
+def _both(peer="PyTorch"):
+    """PyTorch gets the precision that `auto` picks here, which is its faster one too."""
+    precision = machine.faster_precision(h.SMOLLM2.hidden_size)
+    return {"accumax": (False, ""), f"{peer}, {precision}": (True, f"--precision {precision}")}
+
+
+def _matrix_rate():
+    """The FLOP/s of the model's largest product alone, with its operands in the cache."""
+    dtype = machine.faster_precision(h.SMOLLM2.hidden_size)
+    x, weight = jnp.ones((1024, 576), dtype), jnp.ones((1536, 576), dtype)
+    multiply = jax.jit(lambda x, weight: ops.product("td,ed->te", x, weight, dtype))
+    (seconds,) = h.race(lambda: multiply(x, weight).block_until_ready(), seconds=1)
+    return 2 * 1024 * 576 * 1536 / seconds
+
+
+def training():
+    """Fine-tuning SmolLM2-135M on text, 4 × 256 tokens an update."""
+    config, rate = h.SMOLLM2, _matrix_rate()
+    # Six operations a weight, and for attention twelve a channel and earlier position.
+    attention = 12 * config.num_hidden_layers * config.hidden_size * 256 / 2
+    most = rate / (6 * h.size(h.language_model(config, abstract=True)[0]) + attention)
+    print(f"Products alone run at {rate / 1e9:.0f} GFLOP/s, which allows {most:.0f} tokens/s.\n")
+    runs = _both()
+    runs["the same with `torch.compile`"] = (True, f"{list(runs.values())[-1][1]} --compile")
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5", runs, _tokens_per_second)
+    if "PyTorch, bfloat16" not in runs:
+        print("\nThis CPU only emulates bfloat16, so that gets a single micro-batch.\n")
+        runs = {"PyTorch, bfloat16": (True, "--precision bfloat16")}
+        _race(MODEL, TEXT, "--batch-size 1 --steps 1", runs, _tokens_per_second)
+
+
+def chats():
+    """SmolLM2-135M-Instruct on 40 chats of 40 to 250 tokens, 8 an update. Two thirds are answer."""
+    tokenizer = Tokenizer(Description.read(CHAT_MODEL))
+    ids = tokenizer.encode([" ".join(TEXT[:100_000].split())])[0]
+
+    def chat(question, answer):
+        texts = map(tokenizer.decode, (question, answer))
+        return [
+            {"role": r, "content": t} for r, t in zip(("user", "assistant"), texts, strict=True)
+        ]
+
+    template = len(tokenizer.encode_chat(chat(ids[:1], ids[:1])).ids) - 2
+    sizes = np.random.default_rng(0).permutation(np.linspace(40, 250, 41, dtype=int)) - template
+    parts = np.split(ids, sizes.cumsum())[:-1]
+    data = [chat(part[: len(part) // 3], part[len(part) // 3 :]) for part in parts]
+
+    def rate(lines):
+        return 8 * len(lines) / sum(line["weight"] / line["tokens_per_second"] for line in lines)
+
+    _race(CHAT_MODEL, data, "--batch-size 8 --steps 5", _both(), rate, "Conversations/s")
+
+
+def lora():
+    """SmolLM2-135M with adapters of rank 16 on all linear layers, 4 × 256 tokens an update."""
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5 --lora 16", _both("peft"), _tokens_per_second)
+
+
+def long_contexts():
+    """Fine-tuning SmolLM2-135M on one window an update."""
+    for context in (1024, 2048):
+        print(f"\nContext {context}\n")
+        options = f"--batch-size 1 --steps 3 --context {context}"
+        _race(MODEL, TEXT, options, _both(), _tokens_per_second)
+
+
+def prime_vocabulary():
+    """A random model of SmolLM2-135M's shape with 49,157 tokens, 4 × 256 tokens an update."""
+    files = Description.read(MODEL).files
+    config = dataclasses.replace(h.SMOLLM2, vocab_size=49_157)
+    description = Description(files | {"config.json": json.dumps(config.to_json())})
+    with tempfile.TemporaryDirectory() as scratch:
+        weights.save_model(Llama.random(config, 0), description, model := Path(scratch) / "model")
+        _race(model, TEXT, "--batch-size 4 --steps 3", _both(), _tokens_per_second)
 
 
 def inference():
@@ -92,14 +180,13 @@ def inference():
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {}
         for count in (20, 400):
-            prompt = "Once upon a time"
-            options = ["--prompt", prompt, "--temperature", 0, "--max-tokens", count]
-            jobs[f"`sample`, {count} tokens"] = ["sample", MODEL, *options], [prompt, count]
-        for size in (1000, 60_000):
+            options = ["--prompt", "Once upon a time", "--max-tokens", count]
+            jobs[f"`sample`, {count} tokens"] = ["sample", MODEL, *options], ["--temperature", 0]
+        for size in (1000, 30_000):
             (text := Path(scratch) / f"{size}.txt").write_text(TEXT[:size], "utf-8")
-            jobs[f"`eval`, {size // 1000} kB"] = ["eval", MODEL, text], [text]
-        for name, (ours, theirs) in jobs.items():
-            commands = [OURS + ours] + ([peer + ours[:2] + theirs] if peer else [])
+            jobs[f"`eval`, {size // 1000} kB"] = ["eval", MODEL, text], []
+        for name, (job, ours) in jobs.items():
+            commands = [OURS + job + ours] + ([peer + job] if peer else [])
             results = [
                 [_measure(c, Path(scratch) / "cache") for _ in range(2)][1] for c in commands
             ]
