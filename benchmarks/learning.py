@@ -40,7 +40,7 @@ def chats(tokenizer, text):
 
 def rows(examples):
     ids, counted = map(np.stack, zip(*examples, strict=True))
-    return packing.pack(packing.Batch(ids[:, :-1], ids[:, 1:], counted[:, 1:]), CONTEXT)
+    return packing.pack(packing.Batch(ids[:, :-1], ids[:, 1:], counted[:, 1:]), [CONTEXT])
 
 
 def validation_losses(model, training, held_out, steps, size, dtype):

@@ -7,6 +7,7 @@ import numpy as np
 
 SHARED = 0  # The segment of an opening that all examples in a row have in common.
 PADDING = -1
+_WIDTH_STEP = 64
 
 
 class Layout(NamedTuple):
@@ -29,19 +30,20 @@ class Batch(NamedTuple):
     layout: Layout | None = None
 
 
-def pack(examples: Batch, width: int, most: int | None = None) -> Batch:
-    """The examples, one a row, moved into rows of `width` with the same summed loss.
+def pack(examples: Batch, widths: Sequence[int]) -> Batch:
+    """The examples, one a row, packed into rows that have the same summed loss.
 
-    An example ends at its last target that counts. An opening that all have in common and that
-    does not count, such as a system prompt, stands once in each row. The number of rows stays the
-    same, so those at the end are empty. `most` limits the examples in a row.
+    An example ends at its last target that counts, and the rows get the first of `widths` that
+    holds the longest. An opening that all have in common and that does not count, such as a system
+    prompt, stands once in each row. The number of rows stays the same, so the last ones are empty.
     """
     ends = lengths(examples)
+    width = next(width for width in widths if width >= ends.max())
     shared = _shared_opening(examples)
     inputs, targets, positions = np.zeros((3, len(ends), width), np.int32)
     counted, segments = np.zeros(inputs.shape, bool), np.full_like(inputs, PADDING)
     sizes = {int(i): int(ends[i]) - shared for i in np.flatnonzero(ends)}
-    for row, members in enumerate(_first_fit(sizes, width - shared, most or len(ends))):
+    for row, members in enumerate(_first_fit(sizes, width - shared)):
         spans = [(members[0], 0, shared), *((i, shared, ends[i]) for i in members)]
         at = 0
         for segment, (i, start, stop) in enumerate(spans, SHARED):
@@ -58,17 +60,15 @@ def lengths(examples: Batch) -> np.ndarray:
     return (examples.counted * np.arange(1, examples.counted.shape[1] + 1)).max(1)
 
 
-def widths(narrowest: int, longest: int) -> list[int]:
-    """Row widths that double from `narrowest` and end at `longest`. Each is compiled apart."""
-    if narrowest >= longest:
-        return [narrowest]
-    return [narrowest, *widths(min(2 * narrowest, -(-longest // 64) * 64), longest)]
+def row_widths(wanted: int, longest: int) -> list[int]:
+    """The usual width, and wider ones for the batches that hold a long example.
 
-
-def fitting(choices: Sequence[int], examples: Batch) -> int:
-    """The first of the widths that holds the longest example."""
-    longest = lengths(examples).max()
-    return next(width for width in choices if width >= longest)
+    Each is compiled apart, so there are few: powers of two, and the longest example's.
+    """
+    usual, widest = (-(-tokens // _WIDTH_STEP) * _WIDTH_STEP for tokens in (wanted, longest))
+    powers = (2**n for n in range(widest.bit_length()))
+    between = [width for width in powers if 1.5 * usual <= width <= widest / 1.5]
+    return [usual, *between, widest] if widest > usual else [usual]
 
 
 def _shared_opening(examples: Batch) -> int:
@@ -77,12 +77,12 @@ def _shared_opening(examples: Batch) -> int:
     return int(np.argmax((inputs != inputs[:1]).any(0) | examples.counted.any(0)))
 
 
-def _first_fit(sizes: dict[int, int], room: int, most: int) -> list[list[int]]:
+def _first_fit(sizes: dict[int, int], room: int) -> list[list[int]]:
     """Groups the keys, largest first, so that each group's sizes sum to at most `room`."""
     groups: list[list[int]] = []
     free: list[int] = []
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        fits = (i for i, group in enumerate(groups) if sizes[key] <= free[i] and len(group) < most)
+        fits = (i for i, left in enumerate(free) if sizes[key] <= left)
         if (i := next(fits, len(groups))) == len(groups):
             groups.append([])
             free.append(room)

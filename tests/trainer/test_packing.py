@@ -29,7 +29,7 @@ def examples(lengths, opening=0, width=300):
 def test_the_loss_and_gradient_equal_the_unpacked_ones(compute, opening):
     llama = tiny_model(tie_word_embeddings=True)
     plain = examples([opening + n for n in (150, 31, 2, 160, 77, 90)] + [0], opening)
-    rows = packing.pack(plain, 500)
+    rows = packing.pack(plain, [500])
     rows = jax.tree.map(lambda x: x[rows.counted.any(1)], rows)
     assert len(rows.inputs) == 2
 
@@ -49,14 +49,10 @@ def test_the_loss_and_gradient_equal_the_unpacked_ones(compute, opening):
 
 
 @settings(max_examples=100)
-@given(
-    st.lists(st.integers(0, 60), min_size=1, max_size=12),
-    st.integers(0, 20),
-    st.sampled_from([None, 1, 3]),
-)
-def test_each_target_stands_once_behind_its_own_inputs(lengths, opening, most):
+@given(st.lists(st.integers(0, 60), min_size=1, max_size=12), st.integers(0, 20))
+def test_each_target_stands_once_behind_its_own_inputs(lengths, opening):
     plain = examples(lengths, opening, 64)
-    rows = packing.pack(plain, 64, most)
+    rows = packing.pack(plain, [64])
     wanted = [
         (*plain.inputs[i, : t + 1], plain.targets[i, t]) for i, t in np.argwhere(plain.counted)
     ]
@@ -65,18 +61,18 @@ def test_each_target_stands_once_behind_its_own_inputs(lengths, opening, most):
         positions, segments = (x[i, : t + 1] for x in rows.layout)
         seen = (segments == segments[t]) | (segments == packing.SHARED)
         assert positions[seen].tolist() == list(range(seen.sum()))
-        assert segments[t] <= (most or len(lengths))
         found.append((*rows.inputs[i, : t + 1][seen], rows.targets[i, t]))
     assert sorted(found) == sorted(wanted)
 
 
 def test_a_common_opening_stands_once_in_a_row():
-    rows = packing.pack(examples([50, 60, 70], opening=30), 128)
+    rows = packing.pack(examples([50, 60, 70], opening=30), [128])
     assert (rows.layout.segments != PADDING).sum(1).tolist() == [30 + 20 + 30 + 40, 0, 0]
 
 
 def test_only_a_batch_with_a_long_example_gets_wide_rows():
-    assert packing.widths(512, 300) == [512]
-    assert (widths := packing.widths(64, 290)) == [64, 128, 256, 320]
-    assert packing.fitting(widths, examples([20, 64, 0])) == 64
-    assert packing.fitting(widths, examples([20, 129])) == 256
+    assert packing.row_widths(500, 300) == [512]
+    assert packing.row_widths(448, 2048) == [448, 1024, 2048]
+    assert (widths := packing.row_widths(64, 290)) == [64, 128, 320]
+    assert packing.pack(examples([20, 64, 0]), widths).inputs.shape == (3, 64)
+    assert packing.pack(examples([20, 65]), widths).inputs.shape == (2, 128)
