@@ -2,17 +2,26 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+from types import SimpleNamespace
+
+import jax
 import numpy as np
 import optax
 import pytest
-from slm_support import CHATS, TEXT, TINY, metrics, saved_model, write
+from slm_support import CHATS, TEXT, TINY, chat, metrics, saved_model, write
 
+from accumax.slm.errors import UserError
 from accumax.slm.train import machine
+from accumax.slm.train.engine import Engine
+from accumax.slm.train.job import describe
+from accumax.slm.train.planning import plan
+from accumax.slm.train.settings import Settings
 
 
 def test_training_learns_and_leaves_a_model(cli):
@@ -32,7 +41,7 @@ def test_compare_runs_every_method_and_the_pairs_agree(cli):
     names = [*(name for pair in pairs for name in pair), "sum-of-squares", "lazy"]
     table = cli("compare", *TINY, "--steps", 4, "--method", ",".join(names), "--out", "all")
     assert all(re.search(rf" {name} .* \d\.\d{{4}} .* MB", table) for name in names)
-    assert Path("all/curves.png").exists()
+    assert Path("all/curves.png").exists() and "None was clipped" in table
     for gated, exact in pairs:
         np.testing.assert_allclose(metrics(f"all/{gated}"), metrics(f"all/{exact}"), rtol=1e-4)
 
@@ -64,14 +73,95 @@ def test_dry_run_shows_the_mask_and_writes_nothing(cli):
     assert [path.name for path in Path().iterdir()] == ["a.jsonl"]
 
 
-def test_max_memory_picks_what_fits_and_says_what_would(cli, monkeypatch):
-    monkeypatch.setattr(machine, "resident_bytes", lambda: 0)
-    command = ["train", *TINY, "--layers", 8, "--context", 512, "--batch-size", 16, "--dry-run"]
-    refusal = cli(*command, "--max-memory", "1MB", status=1)
-    enough = re.search(r"--max-memory (\S+GB)", refusal)[1]
-    assert "rematerialised" in cli(*command, "--max-memory", enough)
-    roomy = cli(*command, "--max-memory", "10GB")
-    assert "K = 1 " in roomy and "rematerialised" not in roomy
+def measured(*arguments, cache):
+    """Runs the command with one device, and returns the result and the largest process's peak."""
+    code = (
+        "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
+    )
+    command = [sys.executable, "-c", code, sys.executable, "-m", "accumax", *map(str, arguments)]
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    return result, 1024 * int(result.stdout.split()[-1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
+def test_the_budget_that_is_recommended_holds_on_a_cold_cache_with_a_huge_chat(tmp_path):
+    data = write(tmp_path / "a.jsonl", [{"messages": chat("a", "word " * 3_000_000)}, *CHATS])
+    command = ["train", data, *TINY, "--batch-size", 1, "--steps", 1, "--out", tmp_path / "run"]
+    refusal, _ = measured(*command, "--max-memory", "1MB", cache=tmp_path / "one")
+    enough = re.search(r"--max-memory (\S+)GB", refusal.stderr)[1]
+    result, peak = measured(*command, "--max-memory", f"{enough}GB", cache=tmp_path / "another")
+    assert result.returncode == 0, result.stderr
+    assert "losing over" in result.stdout
+    assert peak <= float(enough) * 1e9 <= 0.7e9
+
+
+def test_a_budget_picks_the_fewest_passes_and_rematerialises_last(monkeypatch):
+    """On an accelerator, where the budget is the step's alone. Here a step is a formula."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    monkeypatch.setattr(Engine, "compiled", SimpleNamespace(memory_analysis=lambda: "known"))
+    cost = property(lambda e: e.micro_batch_size * (10 if e.settings.remat else 100))
+    monkeypatch.setattr(Engine, "step_bytes", cost)
+
+    def planned(budget):
+        settings = Settings.of(batch_size=32, max_memory=budget)  # 8 on each device.
+        engine = plan(describe(settings), settings, masked=False)
+        return engine.micro_batch_size, engine.settings.remat
+
+    assert [planned(n) for n in (800, 799, 100, 99)] == [(8, False), (4, False), (1, False), (8, True)]
+    monkeypatch.setattr(Engine, "compiled", SimpleNamespace(memory_analysis=lambda: None))
+    with pytest.raises(UserError, match="does not tell"):
+        planned(800)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [("7.5", "float32"), ("10.0", "bfloat16"), ("gfx906", "float32"), ("gfx942", "bfloat16")],
+)
+def test_the_precision_on_a_gpu(capability, precision, monkeypatch):
+    device = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    assert machine.faster_precision(128) == precision
+
+
+def test_epochs_take_every_example_as_often_and_validation_is_the_file(cli):
+    Path("data").mkdir()
+    write("data/train.jsonl", CHATS[:20])
+    write("data/valid.jsonl", CHATS[20:27])
+    options = "--validation", "data/valid.jsonl", "--context", 48, "--out", "run"
+    assert "(1.00 epochs in 3 steps), 7 to" in cli("train", "data", *TINY, *options, "--epochs", 1)
+    tokens = sum(len(record["messages"][1]["content"]) + 1 for record in CHATS[:20])
+    assert sum(metrics("run", "weight")) == tokens
+    scored = json.loads(cli("eval", "run", "data/valid.jsonl", "--json"))
+    assert scored["loss"] == pytest.approx(metrics("run", "val_loss")[-1], rel=1e-5)
+    assert "new total" in cli("train", "--resume", "run", "--epochs", 1, status=1)
+    cli("train", "--resume", "run", "--epochs", 2)
+    assert sum(metrics("run", "weight")) == 2 * tokens
+
+
+def test_escape_sequences_do_not_reach_the_terminal(cli):
+    saved_model(Path("tiny"))
+    evil = "\x1b]0;a\x07\x9b2J\r\u202e"
+    outputs = [
+        cli("train", write("a.txt", (evil + "b") * 99), *TINY, "--dry-run"),
+        cli("train", f"{evil}.txt", status=1),
+        cli("train", write("a.jsonl", [{evil: 1}]), status=1),
+        cli("sample", "tiny", "--prompt", evil, "--max-tokens", 20),
+    ]
+    for output in outputs:
+        assert r"\x1b]0;a\x07" in output and not set(output) & set("\x1b\x07\x9b\r\u202e")
+    assert "not UTF-8" in cli("sample", "tiny", "--prompt", "caf\udce9", status=1)
+
+
+def test_a_run_outlives_the_reader_of_its_output(tmp_path):
+    command = [sys.executable, "-m", "accumax", "train", *map(str, TINY), "--steps", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and (tmp_path / "runs/gated-adamw-1/model").is_dir()
+    closed = subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command[:3], "--help"])
+    assert closed.returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -80,6 +170,17 @@ def test_max_memory_picks_what_fits_and_says_what_would(cli, monkeypatch):
         ("missing.txt", "missing.txt does not exist"),
         ("short.txt", "too short"),
         ("--steps 0", "--steps must be"),
+        ("--steps 9999999999", "--steps must be at most"),
+        ("--epochs 1 --steps 5", "leave out --steps"),
+        ("--epochs 1e9", "Lower it"),
+        ("--width 1048576", "Lower --width"),
+        ("--layers 100000000", "Lower --width or --layers"),
+        ("--batch-size 1000000000 --out a/b/c", "--batch-size"),
+        ("--batch-size 100000", "more than the data's"),
+        ("--context 5000000", "Lower --context"),
+        ("--validation missing.txt", "missing.txt does not exist"),
+        ("--column colour=red short.txt", "FIELD=NAME"),
+        ("--from ./missing", "not a folder"),
         ("--steps many", "--steps"),
         ("--method adagrad", "--method must be one of"),
         ("--batch-size 4 --micro-batch-size 8", "larger than"),
@@ -95,7 +196,7 @@ def test_max_memory_picks_what_fits_and_says_what_would(cli, monkeypatch):
 def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):
     write("short.txt", "Too short.")
     assert message in cli("train", *arguments.split(), status=2 if "many" in arguments else 1)
-    assert [path.name for path in Path().rglob("*") if path.name != "runs"] == ["short.txt"]
+    assert [path.name for path in Path().iterdir()] == ["short.txt"]
 
 
 def test_the_library_needs_no_flax_and_the_command_names_the_extra():

@@ -146,7 +146,7 @@ def test_a_run_is_made_longer_and_keeps_what_it_had(cli, run):
 
 
 def zero_an_array(run):
-    (array,) = (run / "checkpoints/4/0.embed_tokens.value").glob("[0-9]*")
+    array = next((run / "checkpoints/4/0.embed_tokens.value").glob("[0-9]*"))
     write(array, bytes(array.stat().st_size))
 
 

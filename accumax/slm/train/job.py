@@ -115,7 +115,7 @@ class Job:
                 )
             settings = settings.with_epochs_counted(split.training)
             with console.status("Compiling"):
-                engine = plan(description.config, settings, masked=corpus.conversations > 0)
+                engine = plan(description, settings, masked=corpus.conversations > 0)
             yield cls(description, corpus, split, engine)
 
     @property

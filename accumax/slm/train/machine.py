@@ -49,11 +49,18 @@ def device_bytes(devices: int) -> int:
 
 def release_memory() -> None:
     """Hands freed memory back to the system. glibc would keep some hundred MB after compiling."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def peak_bytes() -> int:
+    """The largest that this process has been, or 0 where the system does not say."""
+    status = Path("/proc/self/status").read_bytes() if sys.platform == "linux" else b""
+    peak = re.search(rb"VmHWM:\s*(\d+)", status)
+    return 1024 * int(peak[1]) if peak else 0
+
+
 def resident_bytes() -> int:
-    gc.collect()
     release_memory()
     return psutil.Process().memory_info().rss

@@ -1,19 +1,26 @@
 """Choosing a run's step for the machine and the budget, and refusing what could never fit."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 
 import accumax
 from accumax.slm.config import Config
+from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.train import machine
 from accumax.slm.train.engine import Engine, divide
 from accumax.slm.train.settings import Settings, format_bytes
 
-# What a process adds to its size after planning: threads' scratch, checkpoint buffers, the plot.
+# What a process adds to its size while it trains: threads' scratch and checkpoint buffers.
 _HEADROOM = 120 * 10**6
+# What it adds before and after, when it holds no step: the compiler at work, or the plot and
+# transformers for the sample. A tokenizer takes some multiple of its file on top.
+_AROUND_TRAINING, _PER_TOKENIZER_BYTE = 220 * 10**6, 30
+# A process that compiles is this much larger than one that finds its step in the cache.
+_COLD_CACHE = 60 * 10**6
 
 
 def _check(needed: int, available: int, what: str, remedy: str) -> None:
@@ -51,48 +58,62 @@ def check_sizes(config: Config, settings: Settings) -> None:
     )
 
 
-def plan(config: Config, settings: Settings, masked: bool) -> Engine:
+def plan(description: Description, settings: Settings, masked: bool) -> Engine:
     """Settles the precision, the micro-batch and rematerialisation, and compiles the step."""
+    config = description.config
     if settings.precision == "auto":
         precision = machine.faster_precision(config.hidden_size)
         settings = dataclasses.replace(settings, precision=precision)
     devices, share = divide(settings)
     if settings.micro_batch_size is None and settings.max_memory is not None:
-        settings = _fit(config, settings, masked, settings.max_memory)
-    elif settings.micro_batch_size is None:
-        size = 1 if settings.source else max(min(share // 4, 1024 // settings.context), 1)
-        settings = dataclasses.replace(settings, micro_batch_size=size)
-    engine = Engine(config, settings, masked)
+        engine = _fit(description, settings, masked, settings.max_memory)
+    else:
+        default = 1 if settings.source else max(min(share // 4, 1024 // settings.context), 1)
+        size = settings.micro_batch_size or default
+        engine = Engine(config, dataclasses.replace(settings, micro_batch_size=size), masked)
     remedy = "Lower --context or --micro-batch-size, or let --max-memory choose the step."
     _check(engine.step_bytes, machine.device_bytes(devices), "A step", remedy)
     return engine
 
 
-def _fit(config: Config, settings: Settings, masked: bool, budget: int) -> Settings:
+def _fit(description: Description, settings: Settings, masked: bool, budget: int) -> Engine:
     devices, share = divide(settings)
+    around = _AROUND_TRAINING + _PER_TOKENIZER_BYTE * len(description.files["tokenizer.json"])
+    earlier_peak = machine.peak_bytes()  # A notebook may have been larger, for reasons of its own.
 
-    def chosen(size: int, remat: bool) -> Settings:
-        return dataclasses.replace(settings, micro_batch_size=size, remat=remat or settings.remat)
+    # For each K, the size that divides the batch most evenly. A larger one would save no pass.
+    sizes = sorted({math.ceil(share / k) for k in range(1, share + 1)})
 
-    def process_bytes(size: int, remat: bool) -> int:
-        jax.clear_caches()  # Each compiled step that is kept takes memory of its own.
-        engine = Engine(config, chosen(size, remat), masked)
-        if engine.compiled.memory_analysis() is None:
+    @functools.lru_cache(1)
+    def engine(rank: int, remat: bool) -> Engine:
+        size = sizes[rank - 1]
+        chosen = dataclasses.replace(settings, micro_batch_size=size, remat=remat or settings.remat)
+        return Engine(description.config, chosen, masked)
+
+    def needed(rank: int, remat: bool) -> int:
+        # Each compiled step that is kept takes memory of its own.
+        candidate = engine(rank, remat)
+        jax.clear_caches()
+        machine.release_memory()
+        if candidate.compiled.memory_analysis() is None:
             raise UserError(
                 "This backend does not tell how much memory a step takes, so --max-memory cannot "
                 "be kept. Give --micro-batch-size instead."
             )
         if jax.default_backend() != "cpu":
-            return engine.step_bytes
-        return engine.step_bytes * devices + machine.resident_bytes() + _HEADROOM
+            return candidate.step_bytes
+        training = candidate.step_bytes * devices + _HEADROOM
+        afterwards = 4 * candidate.parameters * devices + around
+        peak = machine.peak_bytes()
+        return max(machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak))
 
     try:
-        fit = accumax.largest_fit(process_bytes, share, budget, can_remat=True)
+        fit = accumax.largest_fit(needed, len(sizes), budget, can_remat=True)
     except accumax.DoesNotFit as error:
-        enough = math.ceil(error.needed * 1.02 / 1e7) / 100
+        enough = math.ceil((error.needed * 1.01 + _COLD_CACHE) / 1e7) / 100
         raise UserError(
             f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
             f"fits in --max-memory {enough}GB. A shorter --context or "
             "--method gated-sgd needs less."
         ) from error
-    return chosen(fit.micro_batch_size, fit.remat)
+    return engine(fit.micro_batch_size, fit.remat)
