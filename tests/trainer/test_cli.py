@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-
 from types import SimpleNamespace
 
 import jax
@@ -110,7 +109,12 @@ def test_a_budget_picks_the_fewest_passes_and_rematerialises_last(monkeypatch):
         engine = plan(describe(settings), settings, masked=False)
         return engine.micro_batch_size, engine.settings.remat
 
-    assert [planned(n) for n in (800, 799, 100, 99)] == [(8, False), (4, False), (1, False), (8, True)]
+    assert [planned(n) for n in (800, 799, 100, 99)] == [
+        (8, False),
+        (4, False),
+        (1, False),
+        (8, True),
+    ]
     monkeypatch.setattr(Engine, "compiled", SimpleNamespace(memory_analysis=lambda: None))
     with pytest.raises(UserError, match="does not tell"):
         planned(800)

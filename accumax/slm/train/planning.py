@@ -105,7 +105,9 @@ def _fit(description: Description, settings: Settings, masked: bool, budget: int
         training = candidate.step_bytes * devices + _HEADROOM
         afterwards = 4 * candidate.parameters * devices + around
         peak = machine.peak_bytes()
-        return max(machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak))
+        return max(
+            machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak)
+        )
 
     try:
         fit = accumax.largest_fit(needed, len(sizes), budget, can_remat=True)
