@@ -18,7 +18,9 @@ from accumax.slm.data.apart import run_apart
 from accumax.slm.data.files import Source
 from accumax.slm.errors import UserError
 
-PAIRS = [(f'Say "{i}", naïvely;\n\nnow', f"{i},\tthen\nNA" if i else "007") for i in range(5)]
+PAIRS = [
+    (f'Say "{i}", naïvely 😀 \\ud83d;\n\nnow', f"{i},\tthen\nNA" if i else "007") for i in range(5)
+]
 SHAPES = {
     "messages": lambda q, a: {"messages": chat(q, a), "id": 1},
     "parts": lambda q, a: {
@@ -62,7 +64,7 @@ CONTAINERS = {
 
 
 def digests(*paths, **options):
-    with read(*paths, context=64, **options) as corpus:
+    with read(*paths, context=80, **options) as corpus:
         assert corpus.tokens
         return corpus.token_digest, corpus.content_digest
 
@@ -84,7 +86,10 @@ def test_every_shape_in_every_container(shape, tmp_path):
         assert digests(write(f"{path}.gz", gzip.compress(path.read_bytes()))) == wanted, name
 
 
-def test_a_table_that_pandas_wrote(tmp_path):
+def test_tables_that_pandas_and_people_wrote(tmp_path):
+    wanted = digests(write(tmp_path / "a.jsonl", [{"prompt": "a, b", "completion": " c"}]))
+    for typed in ('prompt, completion\n"a, b", " c"', 'prompt,completion\n"a, b", c'):
+        assert digests(write(tmp_path / "a.csv", typed)) == wanted
     wanted = digests(write(tmp_path / "a.jsonl", CHATS))
     assert digests(write(tmp_path / "a.csv", table(CHATS, cell=repr))) == wanted
 
@@ -222,6 +227,7 @@ def test_a_bad_line_is_reported_with_its_number(line, reason, tmp_path):
         ("a.csv", 'text\n"never closed\nb', ":2: .*stray quote"),
         ("a.json", '[{"text": "a"}, {"text": "b"', ", record 2: not JSON"),
         ("a.json", '[{"text": "a"}, {"txt": "b"}]', ', record 2: .*"txt"'),
+        ("a.json", json.dumps([{"text": "😀 \\ud83d \ud83d then"}]), ", record 1 .*surrogate"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], " is damaged"),
         ("a.jsonl.gz", "{}", " .*not gzipped"),
         ("a.parquet", parquet(CHATS)[:-20], " is damaged"),
@@ -276,7 +282,7 @@ from accumax.slm.data.corpus import read_corpora
 from accumax.slm.data.files import Source
 from accumax.slm.train.job import describe
 from accumax.slm.train.settings import Settings
-with read_corpora([Source(({str(path)!r},))], describe(Settings.of()), 64) as (corpus,):
+with read_corpora([Source(({str(path)!r},))], describe(Settings.of()), 80) as (corpus,):
     print(corpus.token_digest, "transformers" in sys.modules, "pyarrow" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

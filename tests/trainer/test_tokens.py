@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import transformers
 from slm_support import BYTES, TEXT, chat, read, write
-from tokenizer_kinds import KINDS, changed, described
+from tokenizer_kinds import KINDS, LLAMA_3, changed, described
 
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.description import Description
@@ -78,6 +78,15 @@ def test_the_mask_is_that_of_transformers_with_or_without_the_tags(messages, bot
     for ours in (tagged, Tokenizer(described("qwen"))):
         ids, counted, _ = ours.encode_chat(messages, TOOLS)
         assert (ids.tolist(), counted.tolist()) == (wanted.input_ids, wanted.assistant_masks)
+
+
+def test_what_a_template_writes_after_a_turns_end_does_not_count():
+    always_prompts = LLAMA_3.replace(" if add_generation_prompt", "")
+    ours = Tokenizer(changed("llama3", tokenizer_config={"chat_template": always_prompts}))
+    assert learnt(ours, ours.encode_chat(TALK)) == [
+        "An object.<|eot_id|>",
+        "It has\nnone.<|eot_id|>",
+    ]
 
 
 def test_reasoning_written_into_an_answer_is_reasoning(both):

@@ -1,5 +1,6 @@
 """Sampling from a saved model, and evaluating it."""
 
+import concurrent.futures
 import math
 from typing import Any
 
@@ -19,8 +20,11 @@ from accumax.slm.train.planning import check_attention
 
 def sample(model: str, prompt: str, **options: Any) -> str:
     description = Description.read(model)
-    llama = weights.load_model(model, description.config)
-    return sampling.complete(llama, Tokenizer(description), prompt, **options)
+    # Importing transformers takes over a second, in which another core can read the weights.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(Tokenizer, description)
+        llama = weights.load_model(model, description.config)
+    return sampling.complete(llama, tokenizer.result(), prompt, **options)
 
 
 def score(model: str, source: Source, context: int | None, console: Console) -> dict[str, Any]:

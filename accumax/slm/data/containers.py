@@ -16,6 +16,9 @@ LONGEST_RECORD = 2**24  # In characters.
 _READ_AHEAD = 2**19
 # Bytes that are not UTF-8 are read as surrogates. A NUL means UTF-16 or a binary file.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# The first half of a surrogate pair with no second, which ijson would read as a question mark.
+_HALF_PAIR = re.compile(r"[^\\](?:\\\\)*\\ud[89ab]..(?=....)(?!\\ud[c-f])", re.IGNORECASE)
+HALF_PAIR_MESSAGE = "a \\u escape is half of a surrogate pair. Mend or remove it."
 
 # Each record comes with its place, as an error would name it.
 Records = Iterator[tuple[str, Any]]
@@ -24,7 +27,8 @@ Records = Iterator[tuple[str, Any]]
 def check_text(text: str, path: Path, line: int) -> None:
     if (not text.isascii() or "\0" in text) and (bad := _NOT_TEXT.search(text)):
         line += text.count("\n", 0, bad.start())
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+        nul = ", and with no NUL character" * (bad[0] == "\0")
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8{nul}.")
 
 
 def blocks(file: IO[str], path: Path, size: int) -> Iterator[str]:
@@ -79,6 +83,8 @@ def _json_values(file: IO[str], path: Path, prefix: str) -> Records:
     parser = ijson.items_coro(parsed, prefix, multiple_values=True)
     number = unfinished = 0
     for block in itertools.chain(blocks(file, path, _READ_AHEAD), [""]):
+        if "\\u" in block and _HALF_PAIR.search(block):
+            raise UserError(f"{path}, record {number + 1} or soon after: {HALF_PAIR_MESSAGE}")
         try:
             parser.send(block.encode()) if block else parser.close()
         except (ijson.JSONError, UnicodeError) as error:
@@ -112,8 +118,11 @@ def table_records(file: IO[str], path: Path, delimiters: str) -> Records:
                 _too_long(f"{path}:{first}")
             yield line
 
-    reader = csv.reader(lines(), delimiter=max(delimiters, key=header.count), strict=True)
-    remedy = 'Put quotes around such a cell, and double each " in it.'
+    delimiter = max(delimiters, key=header.count)
+    # A space that starts a cell is text, unless the header shows that one follows each delimiter.
+    spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    remedy = 'quotes around a cell that holds a delimiter, a line break or a ", and double each ".'
     names: list[str] = []
     try:
         for row in reader:
@@ -125,13 +134,14 @@ def table_records(file: IO[str], path: Path, delimiters: str) -> Records:
             elif len(row) < len(names) or any(row[len(names) :]):
                 raise UserError(
                     f"{where}: the row has {len(row)} cells, but the header has {len(names)} "
-                    f"({', '.join(names)[:200]}). The header must come first. A cell may also hold "
-                    f"a delimiter or a line break: {remedy}"
+                    f"({', '.join(names)[:200]}). Remove any rows above the header. Put {remedy}"
                 )
             elif row[: len(names)] != names:  # Files that were joined repeat their header.
                 yield where, dict(zip(names, row, strict=False))
     except csv.Error as error:
-        raise UserError(f"{path}:{first}: a cell has a stray quote ({error}). {remedy}") from error
+        raise UserError(
+            f"{path}:{first}: a cell has a stray quote ({error}). Put {remedy}"
+        ) from error
 
 
 def _header(row: list[str], where: str) -> list[str]:

@@ -16,17 +16,20 @@ import tokenizers
 
 
 class Controls:
-    """`templates` is the source of the model's chat templates, and `named` are more controls."""
+    """The control tokens of `tokenizer`, one of transformers', which ends a sample at `stops`."""
 
-    def __init__(self, core: tokenizers.Tokenizer, templates: str, named: Collection[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: Collection[int]) -> None:
+        core, templates = tokenizer.backend_tokenizer, str(tokenizer.chat_template or "")
         added = core.get_added_tokens_decoder()
+        ending = [added[i].content for i in stops if i in added and added[i].content.strip()]
+        named = {*ending, *(getattr(tokenizer, "chat_control_tokens", None) or ())}
         self.nonce = str(10**30 + secrets.randbelow(10**30))
         aliases = {
             token.content: f"{self.nonce}{i:09}"
             for i, token in added.items()
             if token.special or token.content in named or _is_marker(token.content, templates)
         }
-        self.pattern = _any_of(aliases)
+        self.pattern, self.stops = _any_of(aliases), _any_of(ending)
         self._other = aliases | {alias: token for token, alias in aliases.items()}
         self._either = re.compile(rf"{self.pattern.pattern}|{self.nonce}\d{{9}}")
 

@@ -19,7 +19,7 @@ from accumax.slm.data.records import Chat, Columns
 from accumax.slm.errors import UserError
 
 _JSON = (".jsonl", ".ndjson", ".json")
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;"}
 _PARQUET = (".parquet", ".pq")
 _READ_IN_A_FOLDER = (*_JSON, *_DELIMITERS, *_PARQUET, ".txt", ".md")
 _BLOCK = 2**14

@@ -69,9 +69,9 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
         content = "".join(map(_part, content))
     if not isinstance(content, str):
         raise UserError('needs a "content" string, a list of text parts, or "tool_calls".')
-    if (weight := message.pop("weight", 1)) not in (0, 1):
+    if (weight := message.pop("weight", 1)) not in (0, 1, "0", "1"):
         raise UserError(f"has the weight {weight!r:.40}. Use 1 to learn it, or 0 not to.")
-    return {"role": role, "content": content} | message | ({} if weight else {"weight": 0})
+    return {"role": role, "content": content} | message | ({} if int(weight) else {"weight": 0})
 
 
 def _part(part: Any) -> str:

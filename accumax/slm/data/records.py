@@ -2,9 +2,11 @@
 
 import decimal
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from accumax.slm.data.containers import HALF_PAIR_MESSAGE
 from accumax.slm.data.messages import Messages, objects, standardize
 from accumax.slm.errors import UserError
 
@@ -104,9 +106,9 @@ def _example(kind: str, fields: dict[str, Any], where: str) -> str | Chat:
     plain = None
     if kind in ("messages", "conversations"):
         messages = standardize(fields[kind], kind)
-    elif kind == "prompt" and isinstance(fields["prompt"], list):
+    elif kind == "prompt" and _is_turns(fields["prompt"]):
         completion = fields["completion"]
-        if not isinstance(completion, list):
+        if not _is_turns(completion):
             completion = [{"role": "assistant", "content": _string(fields, "completion")}]
         messages = standardize(fields["prompt"], "prompt")
         messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
@@ -123,6 +125,13 @@ def _example(kind: str, fields: dict[str, Any], where: str) -> str | Chat:
         messages.insert(0, {"role": "system", "content": system})
     tools = objects(fields.get("tools") or [], "tools") or None
     return Chat(_checked(messages), _checked(tools), plain if len(messages) == 2 else None, where)
+
+
+def _is_turns(value: Any) -> bool:
+    """A list of messages, or a table's cell that spells one."""
+    if isinstance(value, str):
+        return bool(re.match(r"""\[\s*{\s*["'](role|content)["']\s*:""", value))
+    return isinstance(value, list)
 
 
 def _exchange(question: Any, answer: Any) -> Messages:
@@ -159,9 +168,7 @@ def _checked(value: Any) -> Any:
         try:
             value.encode()
         except UnicodeError as error:
-            raise UserError(
-                "a \\u escape is half of a surrogate pair. Mend or remove it."
-            ) from error
+            raise UserError(HALF_PAIR_MESSAGE) from error
     if isinstance(value, decimal.Decimal):
         return float(value)
     return value if isinstance(value, str | int | float | None) else str(value)

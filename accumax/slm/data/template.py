@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from accumax.slm.data.controls import Controls
 from accumax.slm.data.messages import Messages
 from accumax.slm.errors import UserError
 
@@ -18,7 +19,7 @@ _PROBE = str(10**30 + secrets.randbelow(10**30))
 class Template:
     """The template that `tokenizer`, one of transformers', has for a conversation with `tools`."""
 
-    def __init__(self, tokenizer: Any, tools: list[Any] | None, controls: re.Pattern[str]) -> None:
+    def __init__(self, tokenizer: Any, tools: list[Any] | None, controls: Controls) -> None:
         if not tokenizer.chat_template:
             raise UserError(
                 "the model has no chat template. Use an instruction-tuned one, such as "
@@ -65,10 +66,15 @@ class Template:
         turns = {i: m.get("weight", 1) for i, m in enumerate(messages) if m["role"] == "assistant"}
         found = (self._find(messages, i, text, prompt) for i, weight in turns.items() if weight)
         if tagged is None:
-            return text, found
+            return text, (self._until_stop(text, *span) for span in found)
         if all(turns.values()):
             return text, iter(tagged)
         return text, ((a, b) for start, stop in found for a, b in tagged if a < stop and b > start)
+
+    def _until_stop(self, text: str, start: int, end: int) -> Span:
+        """Some templates write more after a turn's closing token, but a model stops at it."""
+        stop = self._controls.stops.search(text, start, end)
+        return start, stop.end() if stop else end
 
     def _tries(self, messages: Messages, prompt: bool) -> str | None:
         """For a conversation of our own making, whose refusal is not the user's fault."""
@@ -111,7 +117,7 @@ class Template:
     def _shared(self, a: str, b: str) -> int:
         """The length of what both start with. It never ends inside a control token."""
         length = len(a) if b.startswith(a) else len(os.path.commonprefix([a, b]))  # noqa: RUF071
-        for token in self._controls.finditer(b, max(length - 128, 0), length + 128):
+        for token in self._controls.pattern.finditer(b, max(length - 128, 0), length + 128):
             if token.start() < length < token.end():
                 return token.start()
         return length

@@ -87,10 +87,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _controls(self) -> Controls:
-        named = getattr(self._served, "chat_control_tokens", None) or ()
-        tokens = (self._core.id_to_token(i) for i in self.stops if i >= 0)
-        stops = [token for token in tokens if token and not token.isspace()]
-        return Controls(self._core, str(self._served.chat_template or ""), {*named, *stops})
+        return Controls(self._served, self.stops)
 
     @property
     def has_template(self) -> bool:
@@ -137,12 +134,12 @@ class Tokenizer:
         given `enough` tokens.
         """
         controls = self._controls
-        template = Template(self._served, controls.swap(tools), controls.pattern)
+        template = Template(self._served, controls.swap(tools), controls)
         safe = list(map(controls.swap_message, messages))
         text, spans = template.render_with_spans(safe, prompt)
-        if controls.nonce in text:
-            return self._encode_spans(text, spans, enough, controls.swap)
-        return self._encode_spans(text, spans, enough, None)
+        # Nearly every conversation has no alias, and takes transformers' own tokenizer.
+        guard = controls.swap if controls.nonce in text else None
+        return self._encode_spans(text, spans, enough, guard)
 
     def encode_completion(self, prompt: str, completion: str, enough: int | None = None) -> Tokens:
         """One document, of which the completion and the end count."""
