@@ -181,7 +181,7 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path):
         ("--layers 100000000", "Lower --width or --layers"),
         ("--batch-size 1000000000 --out a/b/c", "--batch-size"),
         ("--batch-size 100000", "more than the data's"),
-        ("--context 5000000", "Lower --context"),
+        ("--context 50000", "Lower --context"),
         ("--validation missing.txt", "missing.txt does not exist"),
         ("--column colour=red short.txt", "FIELD=NAME"),
         ("--from ./missing", "not a folder"),

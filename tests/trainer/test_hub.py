@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from slm_support import TEXT, TINY, chat, metrics, saved_model, write
 
@@ -66,12 +67,19 @@ def test_a_chat_fine_tune(cli):
     assert ids.tolist() == theirs(INSTRUCT)[1].apply_chat_template(messages, return_dict=False)
     assert ours.decode(ids[counted]) == "Hi there.<|im_end|>Me!<|im_end|>"
 
-    records = [{"messages": chat(f"What follows {i}?", f"Arr, {i + 1}!")} for i in range(60)]
-    options = "--context", 64, "--steps", 8, "--batch-size", 4, "--out", "run"
-    cli("train", write("a.jsonl", records), "--from", INSTRUCT, *options)
+    def parquet(name, numbers):
+        pairs = [(f"What follows {i}?", f"Arr, {i + 1}!") for i in numbers]
+        turns = [[{"from": "human", "value": q}, {"from": "gpt", "value": a}] for q, a in pairs]
+        pyarrow.parquet.write_table(pyarrow.table({"conversations": turns}), name)
+        return name
+
+    data = parquet("a.parquet", range(32)), "--validation", parquet("b.parquet", range(40, 44))
+    options = "--context", 64, "--epochs", 1, "--batch-size", 4, "--out", "run"
+    cli("train", *data, "--from", INSTRUCT, *options)
     assert metrics("run", "val_loss")[-1] < metrics("run", "initial_val_loss")[0] / 2
     assert_same_model(Path("run/model"))
     network, tokenizer = theirs("run/model")
+    assert ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
     question = chat("What follows 70?", "")[:1]
     prompt = tokenizer.apply_chat_template(
         question, add_generation_prompt=True, return_tensors="pt"

@@ -17,6 +17,8 @@ def test_commands(cli):
     write("book.txt", TEXT)
     (records,) = examples.blocks(ROOT / "docs/command-line.md", "json")
     write("chats.jsonl", records * 20)
+    write("held.jsonl", records)
+    write("quiz.csv", "Question,Answer\n" + "".join(f"{i}?,{i}\n" for i in range(20)))
     lines = [
         line
         for page in PAGES
@@ -27,8 +29,12 @@ def test_commands(cli):
     assert len(commands) > 5
     for command in commands:
         words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "tiny", command), comments=True)[1:]
+        if "--epochs" in words:
+            words += ["--epochs", 0.1]
+        elif words[0] in ("train", "compare") and ("--resume" not in words or "--steps" in words):
+            words += ["--steps", 3 if "--resume" in words else 2]
         if words[0] in ("train", "compare") and "--resume" not in words:
-            words += ["--steps", 2, *(["--batch-size", 4] if "--from" in words else TINY)]
+            words += ["--batch-size", 4] if "--from" in words else TINY
         if "--max-memory" in words:
             words += ["--max-memory", "1TB"]  # The budget is the whole process's, tests and all.
         assert cli(*words)

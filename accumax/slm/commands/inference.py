@@ -15,7 +15,6 @@ from accumax.slm.errors import UserError
 from accumax.slm.train.engine import data_sharding
 from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.job import check_context, read_data
-from accumax.slm.train.planning import check_attention
 
 
 def sample(model: str, prompt: str, **options: Any) -> str:
@@ -41,7 +40,6 @@ def score(model: str, source: Source, context: int | None, console: Console) -> 
         for remark in filter(None, [source.describe_unknown(), corpus.describe_cuts()]):
             console.print(remark)
         corpus.context = min(context, corpus.tokens)  # A short file needs no padding.
-        check_attention(config, corpus.context, examples=1, devices=1)
         devices = min(jax.device_count(), len(examples))
         rows = devices * min(max(1024 // context, 1), math.ceil(len(examples) / devices))
         with console.status("Evaluating"):

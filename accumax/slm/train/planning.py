@@ -31,13 +31,6 @@ def _check(needed: int, available: int, what: str, remedy: str) -> None:
         )
 
 
-def check_attention(config: Config, context: int, examples: int, devices: int) -> None:
-    """The scores of one layer's last block of queries are a quarter of the square, in float32."""
-    scores = examples * config.num_attention_heads * context**2
-    what = f"Attention over {examples} × {context} tokens"
-    _check(scores, machine.device_bytes(devices), what, "Lower --context or the micro-batch.")
-
-
 def check_sizes(config: Config, settings: Settings) -> None:
     """By lower bounds, before the data is read. The compiler can crash on absurd shapes."""
     devices, heads = divide(settings)[0], config.num_attention_heads + config.num_key_value_heads
@@ -47,7 +40,11 @@ def check_sizes(config: Config, settings: Settings) -> None:
     # Every method holds the weights and at least one more float32 for each.
     what = f"Training {parameters:,} parameters"
     _check(8 * parameters, machine.device_bytes(devices), what, remedy)
-    check_attention(config, settings.context, settings.micro_batch_size or 1, devices)
+    # Even rematerialised, a pass keeps each layer's input.
+    tokens = (settings.micro_batch_size or 1) * settings.context
+    kept = 2 * tokens * config.hidden_size * config.num_hidden_layers
+    what, remedy = f"A micro-batch of {tokens:,} tokens", "Lower --context or --micro-batch-size."
+    _check(kept, machine.device_bytes(devices), what, remedy)
     # Inputs, targets and their mask, for the update that runs and for the next.
     what = f"A batch of {settings.batch_size} × {settings.context} tokens"
     _check(

@@ -19,6 +19,7 @@ _SHAPE = {"width": 128, "layers": 4}
 _ZERO_ALLOWED = ("seed", "clip", "weight_decay", "learning_rate", "start_step", "start_example")
 _MOST = 2**31 - 1  # Counters and shapes are int32.
 _UNLIMITED = ("seed", "max_memory", "examples", "start_example")
+_LONGEST_CONTEXT = 2**15  # Of a new model. Attention's time grows with its square.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -67,6 +68,10 @@ class Settings:
         defaults: dict[str, Any] = dict(_PRETRAINED) if "source" in given else _SCRATCH | _SHAPE
         # SGD and Muon go unclipped so that they match their gated forms, which cannot clip.
         defaults["clip"] = float("adam" in given.get("method", cls.method))
+        if "source" not in given and given.get("context", 0) > _LONGEST_CONTEXT:
+            raise UserError(
+                f"A new model takes up to {_LONGEST_CONTEXT:,} tokens. Lower --context."
+            )
         return cls(**defaults | given)
 
     @classmethod
