@@ -122,7 +122,7 @@ def test_weights_and_tool_calls_in_their_spellings(tmp_path):
         {"from": speaker, "value": value, "weight": float(value != "Four.")}
         for speaker, value in zip(speakers, values, strict=True)
     ]
-    tools = [{"name": "add", "default": 0.5}]
+    tools = [{"default": 0.5, "name": "add"}]  # Older pyarrow writes keys in this order.
     records = [{"messages": openai, "tools": tools}]
     paths = [
         write(tmp_path / "a.jsonl", records),

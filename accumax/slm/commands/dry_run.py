@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import itertools
 import time
+from pathlib import Path
 
 import jax
 from rich.console import Console
@@ -19,7 +20,7 @@ from accumax.slm.train.settings import Settings
 
 def preview(settings: Settings, console: Console) -> None:
     """Shows what a run would do, and writes nothing."""
-    with Job.prepare(settings, describe(settings), None, console) as job:
+    with Job.prepare(settings, describe(settings), Path.cwd(), console) as job:
         console.print(job.summary())
         with console.status("Timing"):  # Before the tokenizer is in memory, as in a run.
             seconds = _seconds_per_step(job)

@@ -127,9 +127,9 @@ def read_corpora(
     on_progress: Callable[[int], None] = lambda tokens: None,
 ) -> Iterator[list[Corpus]]:
     """A corpus for each source, with its tokens in temporary files in `folder`."""
-    has_parquet = [source.has_parquet for source in sources]  # Also finds what is missing.
-    imports = {"transformers": not is_bytes(description), "pyarrow": any(has_parquet)}
-    is_heavy = any(needed and name not in sys.modules for name, needed in imports.items())
+    imports = {name for source in sources for name in source.libraries()}
+    imports |= set() if is_bytes(description) else {"transformers"}
+    is_heavy = bool(imports - sys.modules.keys())  # What is here already costs nothing more.
     arguments = sources, description, context
     groups: Any = run_apart(encode, *arguments) if is_heavy else encode(*arguments)
     with contextlib.ExitStack() as stack:

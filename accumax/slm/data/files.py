@@ -21,7 +21,8 @@ from accumax.slm.errors import UserError
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;"}
 _PARQUET = (".parquet", ".pq")
-_READ_IN_A_FOLDER = (*_JSON, *_DELIMITERS, *_PARQUET, ".txt", ".md")
+_RECORDS = (*_JSON, *_DELIMITERS, *_PARQUET)
+_READ_IN_A_FOLDER = (*_RECORDS, ".txt", ".md")
 _BLOCK = 2**14
 # Where a cut changes no token, best first: between words, between lines, and before a comma or a
 # full stop, for scripts that have no spaces.
@@ -87,9 +88,11 @@ class Source:
             "one as text, give its name."
         )
 
-    @property
-    def has_parquet(self) -> bool:
-        return any(_suffix(path) in _PARQUET for path in self.files()[0])
+    def libraries(self) -> set[str]:
+        """The large ones that reading may import. A record can be a conversation to render."""
+        suffixes = set(map(_suffix, self.files()[0]))
+        users = {"pyarrow": _PARQUET, "transformers": _RECORDS}
+        return {name for name, kinds in users.items() if suffixes.intersection(kinds)}
 
     def read(self) -> Iterator[Text | Chat]:
         if not self.paths:

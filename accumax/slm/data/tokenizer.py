@@ -70,7 +70,7 @@ class Tokenizer:
     @functools.cached_property
     def _served(self) -> Any:
         """The tokenizer as transformers loads it from the folder that a run exports."""
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is missing.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns of a missing PyTorch.
         from transformers import AutoTokenizer
 
         with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accumax.slm.data.files import Source
+from accumax.slm.data.tokenizer import is_bytes
 from accumax.slm.errors import UserError
 from accumax.slm.train.folder import Record, RunFolder
 from accumax.slm.train.job import Job
@@ -32,6 +33,8 @@ def check_changes(options: dict[str, Any]) -> dict[str, Any]:
 def changed(folder: RunFolder, record: Record, done: int, changes: dict[str, Any]) -> Settings:
     """The settings with which the run goes on after update `done`."""
     settings = record.settings
+    if "validation" in changes and not settings.validation:
+        raise UserError(f"{folder.path} holds out its own examples, so leave out --validation.")
     places: dict[str, Any] = {n: tuple(map(folder.locate, getattr(settings, n))) for n in _PLACES}
     if settings.source and Path(settings.source).is_absolute():
         places["source"] = folder.locate(settings.source)
@@ -82,10 +85,10 @@ def check_data(folder: RunFolder, record: Record, job: Job) -> str | None:
     if record.content is not None:
         same_data = record.content == job.content_digests
     else:
-        # Format 1 knew only the tokens. Those of text files are still their bytes, but any others
+        # Format 1 knew only the tokens. A text's bytes are what they were, but any other tokens
         # may differ because of today's rules.
         is_text = all(Path(name).suffix.lower() in (".txt", ".md") for name in settings.files)
-        same_data = same_tokens or bool(settings.source) or not is_text
+        same_data = same_tokens or not (is_text and is_bytes(job.description))
     names = ", ".join(settings.files + settings.validation) or "the text of this Python"
     if not same_data:
         raise UserError(

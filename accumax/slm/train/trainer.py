@@ -135,12 +135,12 @@ def _train(job: Job, folder: RunFolder, done: int, history: plots.History, conso
 
             folder.log(line)
             history.append(line)
+            if saving:  # Before printing, which fails once the terminal is closed.
+                _save(folder, step, (params, state))
             status = f"loss {line['loss']:.3f}, {speed:,.0f} tokens/s"
             bar.update(task, completed=step, description=status)
             if "val_loss" in line:
                 console.print(f"Step {step}: {status}, validation loss {line['val_loss']:.4f}")
-            if saving:
-                _save(folder, step, (params, state))
             if stopping and not last:
                 plots.plot_curves({settings.method: history}, folder.path / "curves.png")
                 message = f"Saved step {step}. Continue with: accumax train --resume {folder.path}"
