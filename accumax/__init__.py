@@ -8,7 +8,7 @@ from accumax._methods.exact import accumulate
 from accumax._methods.lazy import lazy, rescale_decay
 from accumax._methods.momentum import gated_muon, gated_sgd
 from accumax._step.memory import DoesNotFit, Fit, fit_micro_batch, largest_fit, step_memory
-from accumax._step.step import make_step
+from accumax._step.whole import make_step
 from accumax._window.chain import chain
 from accumax._window.convert import from_optax, to_optax
 from accumax._window.progress import Progress, progress

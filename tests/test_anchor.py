@@ -9,7 +9,7 @@ import pytest
 from patterns import PATTERNS, language_model_errors, mean_error
 
 import accumax
-from accumax._methods import word as _word
+from accumax._methods import packing as _word
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

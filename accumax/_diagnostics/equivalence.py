@@ -11,7 +11,7 @@ import optax
 
 from accumax._diagnostics.blame import Pipelines, blame_loss, flat, relative_error
 from accumax._step.split import batch_size
-from accumax._step.step import make_step
+from accumax._step.whole import make_step
 from accumax._trees import Tree
 from accumax._window.refusals import check_count
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import optax
 
-from accumax._methods.anchor import Anchored, scale_by_anchored_adam
+from accumax._methods.format_1 import Anchored, scale_by_anchored_adam
 from accumax._methods.estimators import Estimated, scale_by_estimated_adam
 from accumax._trees import Scalar
 from accumax._window.method import Method

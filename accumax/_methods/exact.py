@@ -8,7 +8,7 @@ from accumax._trees import Tree, is_inexact, zero_sums, zero_unless
 from accumax._window.method import Call, Method, Stages, pipeline, run
 from accumax._window.refusals import Every
 from accumax._window.window import Window
-from accumax._xla.gate import when
+from accumax._xla.gates import when
 from accumax._xla.passes import update_when
 
 

@@ -10,7 +10,7 @@ from accumax._trees import Scalar, Tree, cast_like, zero_sums
 from accumax._window.method import Call, Method, Stages, run
 from accumax._window.refusals import Every, check_count, check_decay
 from accumax._window.window import Window
-from accumax._xla.gate import when
+from accumax._xla.gates import when
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

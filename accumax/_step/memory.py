@@ -10,7 +10,7 @@ import jax
 import optax
 
 from accumax._step.split import batch_size
-from accumax._step.step import make_step
+from accumax._step.whole import make_step
 from accumax._trees import Tree
 
 

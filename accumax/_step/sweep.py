@@ -23,7 +23,7 @@ from accumax._trees import (
 from accumax._window.gradients import read_gradients, share
 from accumax._window.method import Call
 from accumax._window.window import Window
-from accumax._xla.gate import when
+from accumax._xla.gates import when
 
 # On JAX 0.10, `with_refs` through a scan returns wrong gradients and raises nothing (jax PR 38929).
 REFS_ARE_CORRECT = jax.__version_info__ >= (0, 11)

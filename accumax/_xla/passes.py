@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from accumax._trees import Tree, cast_like, is_inexact, varying_axes, zero_unless
-from accumax._xla.gate import loop_when, when
+from accumax._xla.gates import loop_when, when
 
 
 def update_when(

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods import word as _word
+from accumax._methods import packing as _word
 from accumax._trees import Scalar, Tree, zero_sums, zero_unless
 from accumax._window.gradients import share
 from accumax._window.method import Call, Method, Stages, run
-from accumax._xla.gate import when
+from accumax._xla.gates import when
 
 
 class AnchoredAdamState(NamedTuple):
