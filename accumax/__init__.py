@@ -7,18 +7,28 @@ from accumax._methods.adam import gated_adam, gated_adamw
 from accumax._methods.exact import accumulate
 from accumax._methods.lazy import lazy, rescale_decay
 from accumax._methods.momentum import gated_muon, gated_sgd
+from accumax._methods.packed import pack_moments
+from accumax._methods.packing import ExactMoments, PackedAdamState
+from accumax._step.gradient import value_and_grad
+from accumax._step.map_batch import map_batch
 from accumax._step.memory import DoesNotFit, Fit, fit_micro_batch, largest_fit, step_memory
+from accumax._step.micro import make_micro_step
 from accumax._step.whole import make_step
 from accumax._window.chain import chain
 from accumax._window.convert import from_optax, to_optax
 from accumax._window.progress import Progress, progress
-from accumax._window.state import WindowState
+from accumax._window.state import Stages, WindowState
+from accumax._window.upgrade import upgrade
+from accumax._xla.switch import plain_path
 
 __all__ = [
     "DoesNotFit",
+    "ExactMoments",
     "Fit",
+    "PackedAdamState",
     "Progress",
     "Report",
+    "Stages",
     "WindowState",
     "accumulate",
     "chain",
@@ -33,11 +43,17 @@ __all__ = [
     "largest_fit",
     "lazy",
     "linear_rule",
+    "make_micro_step",
     "make_step",
+    "map_batch",
     "noise_scale",
+    "pack_moments",
+    "plain_path",
     "progress",
     "rescale_decay",
     "square_root_rule",
     "step_memory",
     "to_optax",
+    "upgrade",
+    "value_and_grad",
 ]

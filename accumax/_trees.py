@@ -1,6 +1,6 @@
-"""Dtype and sharding rules for the trees that a window carries."""
+"""Small helpers for trees of arrays, and the rules for their dtypes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,12 +11,21 @@ Tree = Any
 Scalar = jax.Array | float
 
 
-def is_none(x: Any) -> bool:
-    return x is None
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_absent(x: Any) -> bool:
+    """Whether `x` stands in a tree where an array could, but holds none."""
+    return x is None or isinstance(x, optax.MaskedNode)
 
 
 def is_inexact(x: Any) -> bool:
     return jax.dtypes.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
 
 
 def is_number(x: Any) -> bool:
@@ -36,27 +45,19 @@ def differentiated(params: Tree) -> Tree:
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
-def zero_sums(params: Tree) -> Tree:
+def zero_buffer(params: Tree) -> Tree:
     """Zeros to sum gradients into, sharded like `params`."""
     return jax.tree.map(lambda p: jnp.zeros_like(p, sum_dtype(p)), differentiated(params))
 
 
-def shard_like_params(state: Tree, params: Tree) -> Tree:
-    """Ties each array of `state` to its parameter. `jit` would otherwise replicate fresh zeros."""
-    sharded = {
-        path: p
-        for path, p in jax.tree.leaves_with_path(params)
-        if isinstance(p, jax.core.Tracer) and is_number(p) and jax.typeof(p).sharding.mesh.auto_axes
-    }
+def widened(tree: Tree) -> Tree:
+    """`tree` with each number in float32 or wider."""
+    return jax.tree.map(lambda x: jnp.asarray(x, sum_dtype(x)) if is_number(x) else x, tree)
 
-    def tie(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
-        for start in range(len(path) + 1):
-            if (p := sharded.get(path[start:])) is not None and p.shape == x.shape:
-                never = jax.lax.optimization_barrier(jnp.array(False))
-                return jnp.where(never, jnp.isnan(p).astype(x.dtype), x)
-        return x
 
-    return jax.tree.map_with_path(tie, state) if sharded else state
+def floating(params: Tree) -> Tree:
+    """Integer leaves as float32, since optax would give them integer moments."""
+    return jax.tree.map(lambda p: p if is_inexact(p) else widened(p), params)
 
 
 def cast_like(new: Tree, old: Tree) -> Tree:
@@ -75,6 +76,16 @@ def cast_like(new: Tree, old: Tree) -> Tree:
     return jax.tree.map(cast, new, old)
 
 
+def ratio(part: Scalar, whole: Scalar, otherwise: float = 0) -> jax.Array:
+    """`part / whole`, or `otherwise` where `whole` is 0."""
+    return jnp.where(whole != 0, part / jnp.where(whole != 0, whole, 1), otherwise)
+
+
+def scaled(factor: Scalar, tree: Tree) -> Tree:
+    """`factor * tree` in the dtypes of `tree`, also when `factor` is float64."""
+    return jax.tree.map(lambda x: jnp.asarray(factor, x.dtype) * x, tree)
+
+
 def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda n, o: o if n is o else jnp.where(condition, n, o), new, old)
 
@@ -85,7 +96,7 @@ def zero_unless(condition: jax.Array, tree: Tree) -> Tree:
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    # A sum keeps NaN and infinity, and XLA would hold `isfinite(x)` whole.
+    # A sum keeps NaN and infinity. With `isfinite(x).all()`, XLA would store a byte per element.
     checks = [jnp.isfinite(jnp.sum(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
     return jnp.array(checks).all()
 
@@ -101,14 +112,3 @@ def map_nodes(fn: Callable[[Any], Any], tree: Tree, kind: type | tuple[type, ...
     return jax.tree.map(
         lambda x: fn(x) if isinstance(x, kind) else x, tree, is_leaf=lambda x: isinstance(x, kind)
     )
-
-
-def varying_axes(x: Any) -> frozenset[str]:
-    """The `shard_map` axes over which `x` differs between replicas."""
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def vary(x: Any, axes: Iterable[str]) -> jax.Array:
-    """Marks `x` as differing between the replicas of `axes`."""
-    missing = tuple(axis for axis in axes if axis not in varying_axes(x))
-    return jax.lax.pcast(x, missing, to="varying")

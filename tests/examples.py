@@ -10,7 +10,10 @@ def blocks(page, language):
 
 
 def run(page):
-    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "example"})
+    """Returns the names that the examples define."""
+    names = {"__name__": "example"}
+    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), names)
+    return names
 
 
 if __name__ == "__main__":

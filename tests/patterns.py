@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+from transformer import Transformer
 
 import accumax
-from accumax.slm.config import Config
-from accumax.slm.model import Compute, Llama
 
 SIZE = 512
 
@@ -38,7 +36,7 @@ PATTERNS = {
 }
 
 
-def update_errors(pattern, windows, k=4, before=(), total=lambda t: 1.0, **adam):
+def update_errors(pattern, windows, k=4, before=(), **adam):
     """Per window, the norms of the update's error and of the true update."""
     tx = accumax.chain(*before, accumax.gated_adam(1.0, k, **adam))
     plain = optax.chain(*before, optax.adam(1.0, **adam))
@@ -48,7 +46,7 @@ def update_errors(pattern, windows, k=4, before=(), total=lambda t: 1.0, **adam)
 
         def micro(i, carry):
             spread = 1 + (2 * i - (k - 1)) / k  # Averages to 1.
-            return tx.update(mean * spread, carry[1], weight=total(t) / k, total_weight=total(t))
+            return tx.update(mean * spread, carry[1])
 
         found, state = jax.lax.fori_loop(0, k, micro, (mean, states[0]))
         wanted, plain_state = plain.update(mean, states[1])
@@ -66,23 +64,18 @@ def mean_error(*args, **kwargs):
 SECOND_MOMENTS = ("square_of_mean", "mean_of_squares", "sum_of_squares")
 
 
-def language_model_errors(k, steps, width, layers, clip=None):
+def language_model_errors(k, steps, width, layers, clip=None, **adam):
     """Each second moment's mean relative error, along a run that big-batch Adam steers."""
-    config = Config(256, width, 3 * width, layers, width // 32, 1, 32)
-    graph, params = nnx.split(Llama.random(config, 0))
+    model = Transformer(256, width, 3 * width, layers, width // 32, 1)
+    params, loss = model.random(), model.loss
     text = np.frombuffer("".join(pydoc_data.topics.topics.values()).encode(), np.uint8)
     starts = np.random.default_rng(0).integers(len(text) - 65, size=(steps, k, 1, 1))
     before = [optax.clip_by_global_norm(clip)] if clip else []
-    plain = optax.chain(*before, optax.adam(3e-3))
+    plain = optax.chain(*before, optax.adam(3e-3, **adam))
     txs = {
-        name: accumax.chain(*before, accumax.gated_adam(3e-3, k, second_moment=name))
-        for name in SECOND_MOMENTS[: 1 if clip else None]
+        name: accumax.chain(*before, accumax.gated_adam(3e-3, k, second_moment=name, **adam))
+        for name in SECOND_MOMENTS[: 1 if clip or adam else None]
     }
-
-    def loss(params, tokens):
-        return (
-            nnx.merge(graph, params).token_losses(tokens[:, :-1], tokens[:, 1:], Compute()).mean()
-        )
 
     def window(carry, micros):
         params, plain_state, states = carry

@@ -36,7 +36,6 @@ REFUSALS = {
     "complex64": lambda: update(EXACT, 1j),
     "At most 8": lambda: update(EXACT, **dict.fromkeys("abcdefghi", 1.0)),
     "value_fn": lambda: update(EXACT, value_fn=abs),
-    r"b1\*\*2 < b2": lambda: accumax.gated_adam(1.0, 2, b1=0.99, b2=0.9),
     "`b2` must be": lambda: accumax.gated_adam(1.0, 2, b2=1.0),
     "`momentum` must be": lambda: accumax.gated_sgd(1.0, 2, -0.1),
     "`second_moment` must be": lambda: accumax.gated_adam(1.0, 2, second_moment="mean"),
@@ -50,7 +49,6 @@ REFUSALS = {
     "scalar mean loss": lambda: step(lambda p, x: p * x),
     r"\(loss, aux\)": lambda: step(has_aux=True),
     "`weight_fn` must return one": lambda: step(weight_fn=lambda x: x),
-    "values per example": lambda: step(lambda p, x: (p * x.mean(), x), has_aux=True),
     "measure_noise": lambda: step(tx=SGD, measure_noise=True),
     "no derivative": lambda: jax.grad(lambda g: feed(accumax.gated_adam(1.0, 2), [g] * 4)[0])(1.0),
 }

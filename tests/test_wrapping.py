@@ -171,7 +171,7 @@ def test_tree_map_params_finds_the_buffer(method):
     tx = METHODS[method][0](RATE, 2)
     marked = optax.tree.map_params(tx, jnp.ones_like, tx.init(PARAMS))
     assert marked.buffer["w"].all()
-    assert not marked.counters.any()
+    assert not marked.counts.any()
 
 
 def test_eager_calls_compile_once():

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax._diagnostics.blame import Pipelines, blame_loss, flat, relative_error
+from accumax._diagnostics.blame import blame_loss, blame_pipeline
+from accumax._diagnostics.pipelines import Pipelines, Source, flat, relative_error
+from accumax._step.gradient import value_and_grad
 from accumax._step.split import batch_size
-from accumax._step.whole import make_step
-from accumax._trees import Tree
+from accumax._trees import Tree, differentiated, is_inexact
 from accumax._window.refusals import check_count
 
 _ADVICE = {
@@ -24,14 +25,21 @@ _ADVICE = {
     "accumulator already averages.",
     "unequal token counts": "The micro-batches' means are over different counts. Give that count "
     "as `weight_fn` or `weight=`.",
-    "coupled examples": "The loss is no mean over separate examples, as with BatchNorm or a "
-    "contrastive loss. No accumulation can match the big batch.",
+    "several denominators": "The loss adds means over different counts. Return them as a tree, "
+    "and the same tree of counts from `weight_fn`.",
+    "weights not used": "The micro-batches' counts differ, but the pipeline averages them alike, as "
+    "`MultiSteps` does. Use `accumax.accumulate` with `weight=`, or `accumax.make_step`.",
+    "coupled examples": "The loss is no mean over separate examples. For a contrastive, Dice or "
+    "load-balancing loss, compute the per-example features with `accumax.map_batch` and do not "
+    "split the batch again. With BatchNorm, no accumulation can match the big batch.",
     "clip on every micro-step": "A clip or another nonlinear step sees each micro-gradient. Use "
     "`accumax.chain` in place of `optax.chain`, and no estimator.",
     "decay on every micro-step": "Weight decay runs K times per window. Use `accumax.chain` in "
     "place of `optax.chain`, or move it inside the accumulator.",
     "schedule on every micro-step": "A schedule or a bias correction counts micro-steps. Use "
     "`accumax.chain` in place of `optax.chain`, or move it inside the accumulator.",
+    "state on every micro-step": "A member or a wrapper outside the accumulator moves the "
+    "parameters between updates. Move it inside: `accumax.accumulate(pipeline, every)`.",
     "different optimizers": "The pipelines differ even on identical micro-batches. Compare their "
     "members and hyperparameters.",
     "non-finite gradient": "The big batch's own gradient holds NaN or infinity. Fix that first.",
@@ -71,7 +79,7 @@ class Report:
 
 
 def check_equivalence(
-    loss_fn: Callable[..., jax.Array],
+    loss_fn: Callable[..., Any],
     params: Tree,
     batch: Tree,
     tx: optax.GradientTransformation | None = None,
@@ -85,16 +93,22 @@ def check_equivalence(
 ) -> Report:
     """Compares accumulation with the big batch, and names the likely cause if they differ.
 
+    The verdict rests on your own gradients. The accumulated gradient is compared with `jax.grad` of
+    the whole batch. If `tx` is given, it is then fed your micro-gradients for five windows, beside
+    `plain` on their mean; before the last two, both pipelines' counts jump ahead, so that a schedule
+    which runs too fast shows. A clip that these gradients never reach is not reported.
+
     Use a batch that fits in memory whole, and turn dropout off.
 
     Args:
-        loss_fn: Called as `loss_fn(params, batch, *args)`; returns the mean loss.
+        loss_fn: Called as `loss_fn(params, batch, *args)`; returns the mean loss, or a tree of
+            means.
         params: Where to take the gradient.
         batch: Split along its first axis.
         tx: Your accumulating pipeline. It may be built on `optax.MultiSteps` too.
         plain: What `tx` should equal on the big batch.
         args: More arguments for `loss_fn`.
-        weight_fn: As in `make_step`.
+        weight_fn: As in `make_step`. An accumax `tx` gets its count as `weight=`.
         ks: The K at which to compare the gradient.
         every: The K of `tx`, if it cannot be read from its state.
         tolerance: The relative error that counts as a difference. Raise it for half precision.
@@ -115,28 +129,60 @@ def check_equivalence(
         raise ValueError(
             f"A batch of {examples} cannot be split in any of {ks}. Pass a larger one."
         )
-    params = jax.tree.map(jnp.asarray, params)
-    value_and_grad = jax.jit(jax.value_and_grad(loss_fn, allow_int=True))
+    params, batch = jax.tree.map(jnp.asarray, (params, batch))
 
-    def part(start: int, stop: int) -> tuple[jax.Array, Tree]:
-        return value_and_grad(params, jax.tree.map(lambda x: x[start:stop], batch), *args)
+    def loss(params: Tree, batch: Tree) -> jax.Array:
+        return jax.tree.reduce(jnp.add, loss_fn(params, batch, *args))
+
+    @jax.jit
+    def plainly(params: Tree, batch: Tree) -> tuple[jax.Array, Tree]:
+        value, grads = jax.value_and_grad(loss, allow_int=True)(differentiated(params), batch)
+        return value, jax.tree.map(lambda g: g if is_inexact(g) else jnp.zeros(g.shape), grads)
 
     def accumulated(size: int) -> np.ndarray:
-        keep = optax.GradientTransformation(lambda p: p, lambda g, *_: (g, g))
-        step = make_step(loss_fn, keep, weight_fn=weight_fn, micro_batch_size=size)
-        return flat(jax.jit(step)(params, params, batch, *args)[1])
+        fn = value_and_grad(loss_fn, weight_fn=weight_fn, micro_batch_size=size)
+        grads = fn(differentiated(params), batch, *args)[1]
+        return flat(jax.tree.map(lambda g, like: g.astype(like.dtype), grads, gradient))
 
-    gradient = part(0, examples)[1]
+    def source(weigh: Callable[[Tree], Any] | None) -> Source:
+        def micro_gradients(params: Tree, window: int, k: int) -> list[tuple[Any, Tree, float]]:
+            if k > examples:
+                raise ValueError(f"A batch of {examples} cannot fill a window of {k}. Enlarge it.")
+            # The batch's own order first, since sorted or padded data makes its own differences.
+            order = (
+                np.random.default_rng(window).permutation(examples)
+                if window > 2
+                else np.arange(examples)
+            )
+            parts = order[: examples // k * k].reshape(k, -1)
+            micros = [jax.tree.map(lambda x, part=part: x[part], batch) for part in parts]
+            counts = [jax.tree.leaves(weigh(micro)) if weigh else [1] for micro in micros]
+            if len(counts[0]) > 1:
+                raise ValueError(
+                    "`tx.update` takes one weight, so it cannot accumulate terms with several "
+                    "counts. Use `accumax.make_step`, and leave `tx` out here."
+                )
+            return [(*plainly(params, m), float(c)) for m, (c,) in zip(micros, counts, strict=True)]
+
+        return micro_gradients
+
+    gradient = plainly(params, batch)[1]
+    pipelines = None if tx is None else Pipelines(tx, plain, params, gradient, every)
+    if pipelines and 1 < pipelines.k <= examples:
+        sizes = dict(sorted((sizes | {pipelines.k: examples // pipelines.k}).items()))
     grads = {1: flat(gradient)} | {k: accumulated(size) for k, size in sizes.items()}
     errors = {k: relative_error(g, grads[1]) for k, g in grads.items()}
-    causes, update_error = [], None
-    if not np.isfinite(grads[1]).all():
-        causes.append("non-finite gradient")
-    else:
-        if max(errors.values()) > tolerance:
-            causes.append(blame_loss(part, examples, list(sizes.values()), tolerance))
-        if tx is not None and plain is not None:
-            update_error, found = Pipelines(tx, plain, params, gradient, every).blame(tolerance)
-            causes += found
     norms = {k: float(np.linalg.norm(g)) for k, g in grads.items()}
+    if not np.isfinite(grads[1]).all():
+        return Report(norms, errors, None, ("non-finite gradient",))
+
+    causes, update_error = [], None
+    if max(errors.values()) > tolerance:
+        cuts = list(sizes.values())
+        causes.append(blame_loss(loss, differentiated(params), batch, cuts, tolerance))
+    if pipelines and all(map(np.isfinite, errors.values())):
+        run = pipelines.run(source(weight_fn), weighted=weight_fn is not None, moving=True)
+        update_error = max(run.errors)
+        if update_error > tolerance or run.strays:
+            causes.append(blame_pipeline(pipelines, source(None), tolerance))
     return Report(norms, errors, update_error, tuple(causes))

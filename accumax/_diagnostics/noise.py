@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from accumax._window.refusals import is_traced
+from accumax._trees import is_traced
 
 
 def noise_scale(

@@ -1,18 +1,41 @@
 """Gated Adam and AdamW: 8 bytes of state per parameter."""
 
+import dataclasses
 from typing import Any, Literal
 
+import jax
 import numpy as np
 import optax
 
-from accumax._methods.format_1 import Anchored, scale_by_anchored_adam
+from accumax._methods import format_1
 from accumax._methods.estimators import Estimated, scale_by_estimated_adam
-from accumax._trees import Scalar
+from accumax._methods.exact import Exact
+from accumax._methods.packed import packed
+from accumax._trees import Scalar, Tree
 from accumax._window.method import Method
-from accumax._window.refusals import Every, check_decay, is_traced
+from accumax._window.refusals import Every, check_decay
+from accumax._window.state import Fields
 from accumax._window.window import Window
 
 SecondMoment = Literal["square_of_mean", "mean_of_squares", "sum_of_squares"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PackedAdam(Exact):
+    """`accumulate` around packed Adam. It keeps the β only to read what accumax 0.1 stored."""
+
+    b1: Scalar
+    b2: Scalar
+
+    def format_1(self, first: Fields) -> tuple[Tree, optax.OptState]:
+        adam, *rest = self.to_plain(first)
+        return first.buffer, (format_1.layout(adam), *rest)
+
+    def from_format_1(self, stored: Fields, first: Fields) -> Fields:
+        plain = format_1.moments(stored, self.b1, self.b2), *stored.stages.optimizer[1:]
+        return super().from_format_1(
+            stored._replace(stages=stored.stages._replace(optimizer=plain)), first
+        )
 
 
 def gated_adam(
@@ -33,13 +56,14 @@ def gated_adam(
 
         m ← β₁·m + (1 − β₁)·ḡ        v ← β₂·v + (1 − β₂)·q        θ ← θ − α·m̂ / (√v̂ + ε)
 
-    The default has `q = ḡ²`, as the big batch does, and stays within about 0.1% of its update.
-    Float64 and complex leaves, and all leaves when `every=1`, are exact and take a third array.
+    The default has `q = ḡ²`, as the big batch does. It is short for
+    `accumulate(pack_moments(optax.adam(...)), every)`, and stays within 0.2% of the big batch's
+    update. Float64 and complex leaves are exact, and take a third array.
 
     Args:
         learning_rate: α, a schedule of the update count, or `None` for the bare direction.
         every: K: an integer, or a schedule of the update count.
-        b1: β₁. The default second moment needs `b1**2 < b2`.
+        b1: β₁.
         b2: β₂.
         eps: Added to the root of the second moment.
         eps_root: Added under that root, where Su puts it.
@@ -103,20 +127,15 @@ def gated_adamw(
     """
     check_decay("b1", b1)
     check_decay("b2", b2)
+    _check_decay_arguments(weight_decay, mask)
     name = "gated_adam" if weight_decay is None else "gated_adamw"
     tail = [] if weight_decay is None else [optax.add_decayed_weights(weight_decay, mask)]
     tail.append(optax.scale_by_learning_rate(learning_rate))
     method: Method
     if second_moment == "square_of_mean":
-        packed = not (isinstance(every, int | np.integer) and every == 1)
-        if packed and not (is_traced(b1) or is_traced(b2)) and float(b1) ** 2 >= float(b2):
-            raise ValueError(
-                f"{name} needs b1**2 < b2 to bound the momentum, but b1={b1} and b2={b2}. "
-                "Raise b2, or use `accumax.accumulate(optax.adam(...), every)`."
-            )
         adam = optax.scale_by_adam(b1, b2, eps, eps_root, nesterov=nesterov)
-        optimizer = optax.chain(scale_by_anchored_adam(adam, b1, b2, packed=packed), *tail)
-        method = Anchored(name=name, optimizer=optimizer, elementwise=True, b1=b1, b2=b2)
+        optimizer = packed(optax.chain(adam, *tail), known_adam=True)
+        method = PackedAdam(name=name, optimizer=optimizer, b1=b1, b2=b2)
     elif second_moment in ("mean_of_squares", "sum_of_squares"):
         name += f"(second_moment={second_moment!r})"
         if nesterov:
@@ -124,14 +143,26 @@ def gated_adamw(
                 f"{name} never sees the window's mean gradient, which `nesterov=True` needs. "
                 'Use the default, second_moment="square_of_mean".'
             )
-        optimizer = optax.chain(scale_by_estimated_adam(b1, b2, eps, eps_root), *tail)
+        optimizer = optax.chain(scale_by_estimated_adam(eps, eps_root), *tail)
         power = 1 if second_moment == "mean_of_squares" else 2
-        method = Estimated(
-            name=name, optimizer=optimizer, elementwise=True, b1=b1, b2=b2, power=power
-        )
+        method = Estimated(name=name, optimizer=optimizer, cheap=True, b1=b1, b2=b2, power=power)
     else:
         raise ValueError(
             '`second_moment` must be "square_of_mean", "mean_of_squares" or "sum_of_squares", '
             f"but is {second_moment!r}."
         )
     return Window(method, every, skip_nonfinite).transformation()
+
+
+def _check_decay_arguments(weight_decay: Any, mask: Any) -> None:
+    """Catches optax's positional arguments, which have `mu_dtype` where ours have the decay."""
+    is_dtype = isinstance(weight_decay, str | type | np.dtype)
+    if (
+        is_dtype
+        or (weight_decay is None and mask is not None)
+        or any(isinstance(x, float) for x in jax.tree.leaves(mask))
+    ):
+        raise ValueError(
+            f"gated_adamw got weight_decay={weight_decay!r} and mask={mask!r}. Unlike "
+            "`optax.adamw` it has no `mu_dtype`, so pass `weight_decay=` and `mask=` by name."
+        )

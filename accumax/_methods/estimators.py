@@ -7,67 +7,77 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Scalar, Tree, cast_like, select, zero_sums
-from accumax._window.gradients import share
-from accumax._window.method import Method
+from accumax._trees import Scalar, Tree, ratio, scaled, zero_buffer
+from accumax._window.method import Kind, Method
+from accumax._window.state import Fields
 
 
-def scale_by_estimated_adam(
-    b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar
-) -> optax.GradientTransformation:
-    """Adam's direction from a buffer that holds `(m / (1 − β₁), v / (1 − β₂))`."""
+def scale_by_estimated_adam(eps: Scalar, eps_root: Scalar) -> optax.GradientTransformation:
+    """Adam's direction, from both moments with their bias corrected. Its state is the count."""
 
     def init(params: Tree) -> optax.ScaleByAdamState:
         return optax.ScaleByAdamState(jnp.zeros([], jnp.int32), None, None)
 
-    def update(buffer: Tree, state: Any, params: Tree = None) -> tuple[Tree, Tree]:
-        count = optax.safe_increment(state.count)
-        m, v = (
-            optax.tree.bias_correction(optax.tree.scale(1 - beta, sums), beta, count)
-            for beta, sums in zip((b1, b2), buffer, strict=True)
-        )
-        direction = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), m, v)
-        return direction, state._replace(count=count)
+    def update(moments: Tree, state: Any, params: Tree = None) -> tuple[Tree, Tree]:
+        direction = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), *moments)
+        return direction, state._replace(count=optax.safe_increment(state.count))
 
     return optax.GradientTransformation(init, update)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Estimated(Method):
-    """Both moments are gated. `optimizer` is a chain that starts with `scale_by_estimated_adam`."""
+    """The buffer holds both moments. `optimizer` starts with `scale_by_estimated_adam`."""
 
     b1: Scalar
     b2: Scalar
     power: int  # Of the share in q = Σ shareᵖ·g²: 1 for Su's, 2 for AdamA's.
 
-    linear = False
+    kind = Kind.MOMENTS
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
-        return (zero_sums(params), zero_sums(params)), self.optimizer.init(params)
+        return (zero_buffer(params), zero_buffer(params)), self.optimizer.init(params)
 
-    def shapes(self, buffer: Tree, grads: Tree) -> Tree:
+    def gains(self) -> jax.Array:
+        return jnp.array([1 - self.b1, 1 - self.b2], float)
+
+    def gradient_shapes(self, buffer: Tree, grads: Tree) -> Tree:
         return buffer[0]
 
-    def terms(self, grads: Tree, share: Scalar) -> Tree:
-        squares = jax.tree.map(lambda g: share**self.power * (g * g.conj()), grads)
-        return super().terms(grads, share), squares
+    @property
+    def _decays(self) -> jax.Array:
+        return jnp.array([self.b1, self.b2], float)
 
-    def _scaled(self, trees: Tree, factor: Any) -> tuple[Tree, ...]:
-        betas = (jnp.asarray(self.b1), jnp.asarray(self.b2))
-        return tuple(optax.tree.scale(factor(b), x) for b, x in zip(betas, trees, strict=True))
+    def _worth(self, state: Fields) -> jax.Array:
+        """What each half of the buffer is multiplied by to give its moment."""
+        share = state.unit / state.total
+        return state.gains * jnp.stack([share, share**self.power])
 
-    def reopen(
-        self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
-    ) -> tuple[Tree, optax.OptState]:
-        return select(gate, cast_like(self._scaled(buffer, lambda b: b), buffer), buffer), state
+    def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
+        decays = jnp.where(old.updated, self._decays, 1)
+        return _each_scaled(decays * (self._worth(old) / self._worth(new)), old.buffer)
 
-    def to_plain(self, buffer: Tree, state: optax.OptState) -> optax.OptState:
-        mu, nu = self._scaled(buffer, lambda b: share(1 - b, b))
-        return state[0]._replace(mu=mu, nu=nu), *state[1:]
+    def terms(self, grads: Tree, factor: Scalar) -> Tree:
+        squares = jax.tree.map(lambda g: g * g.conj(), grads)
+        return scaled(factor, grads), scaled(factor**self.power, squares)
 
-    def from_plain(
-        self, plain: optax.OptState, buffer: Tree, state: optax.OptState
-    ) -> tuple[Tree, optax.OptState]:
+    def gradient(self, state: Fields, template: Tree) -> Tree:
+        # If a β has been changed inside the window, the window ends with the one that it had.
+        decays = jnp.where(state.gains == self.gains(), self._decays, 1 - state.gains)
+        count = optax.safe_increment(state.stages.optimizer[0].count)
+        return _each_scaled(self._worth(state) / (1 - decays**count), state.buffer)
+
+    def to_plain(self, state: Fields) -> optax.OptState:
+        decays = jnp.where(state.updated, 1, self._decays)
+        mu, nu = _each_scaled(ratio(self._worth(state), decays), state.buffer)
+        adam, *rest = state.stages.optimizer
+        return adam._replace(mu=mu, nu=nu), *rest
+
+    def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
         adam, *rest = plain
-        buffer = self._scaled((adam.mu, adam.nu), lambda b: b / (1 - b))
+        buffer = _each_scaled(self._decays / self._worth(first), (adam.mu, adam.nu))
         return buffer, (adam._replace(mu=None, nu=None), *rest)
+
+
+def _each_scaled(factors: jax.Array, moments: Tree) -> Tree:
+    return scaled(factors[0], moments[0]), scaled(factors[1], moments[1])

@@ -4,41 +4,71 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Tree, is_inexact, zero_sums, zero_unless
-from accumax._window.method import Call, Method, Stages, pipeline, run
+from accumax._methods.packing import packed_like, unpacked
+from accumax._trees import (
+    Tree,
+    differentiated,
+    floating,
+    is_absent,
+    is_inexact,
+    ratio,
+    scaled,
+    zero_buffer,
+)
+from accumax._window.gradients import without_frozen
+from accumax._window.method import Call, Kind, Method, narrowed
 from accumax._window.refusals import Every
+from accumax._window.state import Fields, Stages
 from accumax._window.window import Window
-from accumax._xla.gates import when
-from accumax._xla.passes import update_when
+from accumax._xla.gates import masked
 
 
 class Exact(Method):
-    """The buffer is an accumulator and starts each window at zero."""
+    """The buffer is an accumulator, and starts each window at zero."""
 
-    sees_mean = True
-    rescales = True
+    kind = Kind.MEAN
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
-        return zero_sums(params), self.optimizer.init(params)
+        return zero_buffer(params), self.optimizer.init(params)
 
-    def reopen(
-        self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
-    ) -> tuple[Tree, optax.OptState]:
-        return zero_unless(~gate, buffer), state
+    def init(self, params: Tree) -> tuple[Tree, Stages]:
+        buffer, stages = super().init(params)
+        call = Call(params, floating(differentiated(params)), {"value": jnp.zeros([])})
 
-    def close(
-        self, gate: jax.Array, buffer: Tree, stages: Stages, scale: jax.Array, call: Call
-    ) -> tuple[Tree, Tree, Stages]:
-        def typed(mean: jax.Array, like: jax.Array) -> jax.Array:
-            return (mean if is_inexact(like) else jnp.round(mean)).astype(like.dtype)
+        def update(buffer: Tree) -> Tree:
+            return self.update(narrowed(buffer, call.template), stages, call)
 
-        def update(buffer: Tree, stages: Stages) -> tuple[Tree, Stages]:
-            members = [pipeline(self.before), self.optimizer, pipeline(self.after)]
-            updates, states = run(members, jax.tree.map(typed, buffer, call.like), stages, call)
-            return updates, Stages(*states)
+        return without_frozen(buffer, stages, update), stages
 
-        buffer = when(gate & (scale != 1), lambda buffer: optax.tree.scale(scale, buffer), buffer)
-        return update_when(gate, update, buffer, stages, overwrite=True)
+    def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
+        return carried_over(old, new.unit)
+
+    def gradient(self, state: Fields, template: Tree) -> Tree:
+        def mean(held: jax.Array, zeros: jax.Array) -> Tree:
+            if not is_absent(held):
+                return narrowed(scaled(ratio(state.unit, state.weight), held), zeros)
+            # `init` saw that nothing reads a frozen leaf. If something does after all, NaN shows it.
+            return jax.tree.map(lambda x: x + jnp.nan if is_inexact(x) else floating(x), zeros)
+
+        return jax.tree.map(mean, state.buffer, template, is_leaf=is_absent)
+
+    def to_plain(self, state: Fields) -> optax.OptState:
+        return unpacked(state.stages.optimizer)
+
+    def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
+        return first.buffer, packed_like(plain, first.stages.optimizer)
+
+    def format_1(self, first: Fields) -> tuple[Tree, optax.OptState]:
+        return first.buffer, self.to_plain(first)
+
+    def from_format_1(self, stored: Fields, first: Fields) -> Fields:
+        _, optimizer = self.from_plain(stored.stages.optimizer, first)
+        return stored._replace(stages=stored.stages._replace(optimizer=optimizer))
+
+
+def carried_over(state: Fields, unit: jax.Array) -> Tree:
+    """An accumulator's pending gradients in a new unit, or zeros if there are none."""
+    return masked(state.pending, scaled(state.unit / unit, state.buffer))
 
 
 def accumulate(
@@ -48,6 +78,7 @@ def accumulate(
 
     The mean is `ḡ = Σ wᵢgᵢ / Σ wᵢ`, summed in float32 or wider. Between updates, `update` returns
     zeros and `inner` does not run. The result is the big batch's, up to the order of summation.
+    Leaves that `inner` freezes get no buffer, and integer leaves are left as they are.
 
     Args:
         inner: Any optax optimizer that needs only the gradient.

@@ -2,13 +2,12 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 import optax
 
-from accumax._trees import Scalar, Tree, cast_like, zero_sums
-from accumax._window.method import Call, Method, Stages, run
+from accumax._trees import Scalar, Tree, cast_like, zero_buffer
+from accumax._window.method import Call, Kind, Method, narrowed, run
 from accumax._window.refusals import Every, check_count, check_decay
+from accumax._window.state import Fields
 from accumax._window.window import Window
 from accumax._xla.gates import when
 
@@ -20,37 +19,25 @@ class Lazy(Method):
     inner: optax.GradientTransformation
     may_skip: bool
 
-    linear = False
-    sums = False
+    kind = Kind.LAZY
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         return None, self.inner.init(params)
 
-    def shapes(self, buffer: Tree, grads: Tree) -> Tree:
+    def gradient_shapes(self, buffer: Tree, grads: Tree) -> Tree:
         return grads
 
-    def reopen(
-        self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
-    ) -> tuple[Tree, optax.OptState]:
-        return zero_sums(like), state
+    def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
+        return zero_buffer(template)
 
     def add(
-        self, buffer: Tree, state: optax.OptState, grads: Tree, share: Scalar, call: Call
+        self, buffer: Tree, state: optax.OptState, grads: Tree, factor: Scalar, call: Call
     ) -> tuple[Tree, optax.OptState]:
         def update(carry: Tree) -> Tree:
-            typed = jax.tree.map(lambda g, like: g.astype(like.dtype), grads, call.like)
-            updates, (state,) = run([self.inner], typed, (carry[1],), call)
+            updates, (state,) = run([self.inner], narrowed(grads, call.template), (carry[1],), call)
             return cast_like((updates, state), carry)
 
-        if self.may_skip:
-            return when(jnp.asarray(share != 0), update, (buffer, state))
-        return update((buffer, state))
-
-    def close(
-        self, gate: jax.Array, buffer: Tree, stages: Stages, scale: jax.Array, call: Call
-    ) -> tuple[Tree, Tree, Stages]:
-        updates, _, stages = super().close(gate, buffer, stages, scale, call)
-        return updates, None, stages
+        return when(factor != 0 if self.may_skip else True, update, (buffer, state))
 
 
 def lazy(
@@ -71,7 +58,7 @@ def lazy(
     method = Lazy(
         name="lazy",
         optimizer=optax.identity(),
-        elementwise=True,
+        cheap=True,
         inner=inner,
         may_skip=skip_nonfinite,
     )

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from accumax._methods.exact import accumulate
-from accumax._trees import Scalar, Tree, cast_like, find, map_nodes, zero_sums
-from accumax._window.gradients import share
-from accumax._window.method import Method
+from accumax._trees import Scalar, Tree, find, map_nodes, ratio, scaled, zero_buffer
+from accumax._window.method import Kind, Method
 from accumax._window.refusals import Every, check_decay
+from accumax._window.state import Fields
 from accumax._window.window import Window
+from accumax._xla.gates import masked
 
 # Where optax keeps each momentum.
 _FIELDS = {optax.TraceState: "trace", optax.EmaState: "ema", optax.contrib.MuonState: "mu"}
@@ -52,33 +53,60 @@ def _from_rest(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Momentum(Method):
-    """For `m ← β·m + γ·ḡ` the buffer is `m / γ`, and each window starts at β times the last."""
+    """For `m ← β·m + γ·ḡ`, each window starts at β times the last, and adds its gradients to that.
+
+    Muon's AdamW leaves have no such momentum. For them the buffer is a plain accumulator.
+    """
 
     beta: Scalar
     gamma: Scalar
 
+    kind = Kind.MOMENTUM
+
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
-        return zero_sums(params), self.optimizer.init(zero_sums(params))
+        return zero_buffer(params), self.optimizer.init(zero_buffer(params))
 
-    def reopen(
-        self, gate: jax.Array, buffer: Tree, state: optax.OptState, like: Tree
-    ) -> tuple[Tree, optax.OptState]:
-        def start(b: jax.Array, momentum: Any) -> jax.Array:
-            return jnp.where(gate, self.beta * b if momentum is None else 0, b)
+    def gains(self) -> jax.Array:
+        return jnp.array([self.gamma, 1], float)
 
-        return cast_like(jax.tree.map(start, buffer, _momentum(state)), buffer), state
+    def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
+        decay = jnp.where(old.updated, self.beta, 1)
+        return _by_role(
+            old,
+            lambda b: scaled(decay * (_worth(old) / _worth(new)), b),
+            lambda b: masked(old.pending, scaled(old.unit / new.unit, b)),
+        )
 
-    def to_plain(self, buffer: Tree, state: optax.OptState) -> optax.OptState:
-        factor = share(self.gamma, self.beta)
-        return _filled(state, lambda b: factor * b, buffer)
+    def gradient(self, state: Fields, template: Tree) -> Tree:
+        # The optimizer multiplies by today's γ, which may not be the one that the window had.
+        return _by_role(
+            state,
+            lambda b: scaled(_worth(state) / self.gains()[0], b),
+            lambda b: scaled(state.unit / state.total, b),
+        )
 
-    def from_plain(
-        self, plain: optax.OptState, buffer: Tree, state: optax.OptState
-    ) -> tuple[Tree, optax.OptState]:
+    def to_plain(self, state: Fields) -> optax.OptState:
+        factor = ratio(_worth(state), jnp.where(state.updated, 1, self.beta))
+        return _filled(state.stages.optimizer, lambda b: scaled(factor, b), state.buffer)
+
+    def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
         def start(zeros: jax.Array, m: Any) -> jax.Array:
-            return zeros if isinstance(m, optax.MaskedNode) else self.beta / self.gamma * m
+            return zeros if isinstance(m, optax.MaskedNode) else self.beta / _worth(first) * m
 
-        return jax.tree.map(start, buffer, _momentum(plain)), _emptied(plain)
+        return jax.tree.map(start, first.buffer, _momentum(plain)), _emptied(plain)
+
+
+def _worth(state: Fields) -> jax.Array:
+    """What the buffer is multiplied by to give the momentum."""
+    return state.gains[0] * (state.unit / state.total)
+
+
+def _by_role(state: Fields, momentum: Callable[..., Any], accumulator: Callable[..., Any]) -> Tree:
+    return jax.tree.map(
+        lambda b, m: momentum(b) if m is None else accumulator(b),
+        state.buffer,
+        _momentum(state.stages.optimizer),
+    )
 
 
 def gated_sgd(
@@ -119,7 +147,7 @@ def gated_sgd(
     method = Momentum(
         name="gated_sgd",
         optimizer=_from_rest(optax.chain(direction, optax.scale_by_learning_rate(learning_rate))),
-        elementwise=True,
+        cheap=True,
         beta=momentum,
         gamma=1 - momentum if ema else 1.0,
     )

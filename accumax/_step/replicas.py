@@ -1,12 +1,14 @@
 """What a step does across the replicas of a `shard_map`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accumax._step.sweep import Sums
-from accumax._trees import Tree, is_inexact, is_number, sum_dtype, vary, zero_unless
-from accumax._window.gradients import share
+from accumax._trees import Tree, is_inexact, is_key, ratio, select, sum_dtype, zero_unless
+from accumax._xla.sharding import vary, varying_axes
 
 AxisName = str | tuple[str, ...]
 
@@ -20,35 +22,122 @@ class Replicas:
     def index(self) -> jax.Array | int:
         return lax.axis_index(self.axes) if self.axes else 0
 
+    def combine(self, collective: Callable[..., Any], tree: Tree) -> Tree:
+        return collective(self.local(tree), self.axes) if self.axes else tree
+
     def sum(self, tree: Tree) -> Tree:
-        return lax.psum(tree, self.axes) if self.axes else tree
+        return self.combine(lax.psum, tree)
+
+    def any(self, flag: jax.Array) -> jax.Array:
+        return self.sum(flag.astype(jnp.int32)) > 0
+
+    def gather(self, x: jax.Array, axis: int) -> jax.Array:
+        if not self.axes:
+            return x
+        return lax.all_gather(self.local(x), self.axes, axis=axis, tiled=True, to="invarying")
 
     def local(self, tree: Tree) -> Tree:
         """Lets replicas differ. Otherwise JAX would sum every micro-gradient across them."""
         return jax.tree.map(lambda x: vary(x, self.axes), tree)
 
-    def once(self, buffer: Tree) -> Tree:
-        """Leaves the buffer's start on one replica, so that the sum counts it once."""
-        return zero_unless(jnp.asarray(self.index() == 0), buffer) if self.axes else buffer
+    @property
+    def tracks_shards(self) -> bool:
+        """False under `check_vma=False`, where a shard cannot be told from a copy."""
+        return bool(varying_axes(self.local(jnp.zeros([]))))
 
-    def combine(self, sums: Sums, model_state: Tree) -> Sums:
+    def holds_shards(self, tree: Tree) -> bool:
+        return any(self._copies(x) != self.axes for x in jax.tree.leaves(tree))
+
+    def _copies(self, x: jax.Array) -> tuple[str, ...]:
+        """The axes along which every replica has the same `x`. Along the others it has a shard."""
+        return tuple(axis for axis in self.axes if axis not in varying_axes(x))
+
+    def start(self, buffer: Tree) -> Tree:
+        """Leaves what the buffer starts at on one of its copies, so that `finish` counts it once."""
+
+        def start(x: jax.Array) -> jax.Array:
+            axes = self._copies(x)
+            return zero_unless(lax.axis_index(axes) == 0, x) if axes else x
+
+        return self.local(jax.tree.map(start, buffer))
+
+    def finish(self, buffer: Tree, started: Tree) -> Tree:
+        """Sums the copies of the buffer. A shard has had its sum from the loss's own collective."""
+        leaves, structure = jax.tree.flatten(buffer)
+        copies = [self._copies(x) for x in jax.tree.leaves(started)]
+        for axes in sorted(set(copies) - {()}):
+            alike = [i for i, over in enumerate(copies) if over == axes]
+            for i, total in zip(alike, lax.psum([leaves[i] for i in alike], axes), strict=True):
+                leaves[i] = total
+        return structure.unflatten(leaves)
+
+    def from_first(self, able: jax.Array, tree: Tree) -> Tree:
+        """`tree` as the first replica that is `able` has it."""
         if not self.axes:
-            return sums
-        busy = sums.weight != 0
-        total, count = self.sum((sums._replace(model_state=None, probe=None), busy.astype(float)))
-        leader = self.index() == lax.pmin(jnp.where(busy, self.index(), 2**30), self.axes)
+            return tree
+        first = self.index() == lax.pmin(jnp.where(able, self.index(), 2**30), self.axes)
+
+        def share(x: jax.Array) -> jax.Array:
+            if is_key(x):
+                data = share(jax.random.key_data(x))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            return self.sum(zero_unless(first, x)).astype(x.dtype)
+
+        return jax.tree.map(share, tree)
+
+    def own_streams(self, model_state: Tree) -> Tree:
+        """Gives each replica but the first its own keys, or all would drop the same units."""
+
+        def own(x: jax.Array) -> jax.Array:
+            is_raw_key = x.dtype == jnp.uint32 and x.shape == (2,)
+            if not self._copies(x) or not (is_key(x) or is_raw_key):
+                return x
+            fold = lambda key: jax.random.fold_in(key, self.index())  # noqa: E731
+            for _ in range(x.ndim - is_raw_key):
+                fold = jax.vmap(fold)
+            return select(self.index() == 0, self.local(x), fold(self.local(x)))
+
+        return self.local(jax.tree.map(own, model_state))
+
+    def merge_state(self, new: Tree, old: Tree, busy: jax.Array) -> Tree:
+        """The mean of the busy replicas' floats, and the first one's counts and keys."""
+        if not self.axes:
+            return new
+        count = self.sum(busy.astype(float))
 
         def merge(new: jax.Array, old: jax.Array) -> jax.Array:
+            if not self._copies(old):
+                return new  # The caller keeps this one for each replica.
             if is_inexact(new):
-                merged = share(self.sum(zero_unless(busy, new.astype(sum_dtype(new)))), count)
-            elif is_number(new):
-                merged = self.sum(zero_unless(leader, new))
-            else:
-                data = self.sum(zero_unless(leader, jax.random.key_data(new)))
-                merged = jax.random.wrap_key_data(data, impl=jax.random.key_impl(new))
-            return jnp.where(count != 0, merged.astype(new.dtype), old)
+                merged = ratio(self.sum(zero_unless(busy, new.astype(sum_dtype(new)))), count)
+                return jnp.where(count != 0, merged.astype(new.dtype), old)
+            return jnp.where(count != 0, self.from_first(busy, new), old)
 
-        return total._replace(
-            model_state=jax.tree.map(merge, sums.model_state, model_state),
-            probe=self.sum(zero_unless(leader, sums.probe)),
-        )
+        return jax.tree.map(merge, new, old)
+
+    def cut_to_state(self, params: Tree, state: Tree) -> tuple[Tree, Callable[..., Tree]]:
+        """Where only the optimizer's state is sharded, the parameters' matching shards.
+
+        Also returns the function that gathers them again.
+        """
+        named, structure = jax.tree.flatten_with_path(params)
+        whole = {path: i for i, (path, p) in enumerate(named) if self._copies(p) == self.axes}
+        leaves, cuts = [p for _, p in named], {}
+        for path, x in jax.tree.leaves_with_path(state) if self.axes else ():
+            over = tuple(axis for axis in self.axes if axis in varying_axes(x))
+            i = next((whole[path[n:]] for n in range(len(path) + 1) if path[n:] in whole), None)
+            if over and i is not None and i not in cuts and x.ndim == leaves[i].ndim:
+                for axis in (a for a, n in enumerate(x.shape) if n != leaves[i].shape[a]):
+                    start = lax.axis_index(over) * x.shape[axis]
+                    leaves[i] = lax.dynamic_slice_in_dim(leaves[i], start, x.shape[axis], axis)
+                    cuts[i] = over, axis
+
+        def gathered(shards: Tree, to: str = "varying") -> Tree:
+            return structure.unflatten(
+                lax.all_gather(x, cuts[i][0], axis=cuts[i][1], tiled=True, to=to)
+                if i in cuts
+                else x
+                for i, x in enumerate(jax.tree.leaves(shards))
+            )
+
+        return structure.unflatten(leaves), gathered

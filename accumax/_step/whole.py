@@ -1,32 +1,21 @@
 """One call per window: split the batch, add the gradients in place, update once."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
-from accumax._methods.exact import Exact
+from accumax._step.explicit import per_device
+from accumax._step.models import arrays_of
+from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName, Replicas
-from accumax._step.split import Split, batch_size
-from accumax._step.sweep import Sums, Sweep
-from accumax._trees import (
-    Tree,
-    cast_like,
-    differentiated,
-    find,
-    select,
-    sum_dtype,
-    zero_unless,
-)
-from accumax._window.gradients import read_gradients, share
-from accumax._window.method import Call
-from accumax._window.refusals import check_accumulable, check_count, is_traced
-from accumax._window.state import WindowState, pack, unpack
-from accumax._window.window import WHOLE, Window
+from accumax._step.routes import Job, Outcome, through_window, through_wrappers
+from accumax._step.split import batch_size
+from accumax._trees import Tree, find, is_traced
+from accumax._window import refusals
+from accumax._window.method import GATED, LINEAR, Kind
+from accumax._window.window import window_of
+from accumax._xla.eager import compiled_when_eager
 
 
 def make_step(
@@ -37,40 +26,54 @@ def make_step(
     micro_batch_size: int | None = None,
     has_aux: bool = False,
     has_state: bool = False,
+    reduce_aux: Tree = None,
+    batch_axis: Tree = 0,
+    per_example: Callable[[Tree], Tree] | None = None,
     axis_name: AxisName | None = None,
     measure_noise: bool = False,
 ) -> Callable[..., tuple[Any, ...]]:
     """Builds a training step that takes a whole batch and makes one update.
 
-        params, state, metrics = step(params, state, batch, *args, key=None)
+        params, state, metrics = step(params, state, batch, *args, **kwargs)
         params, state, metrics, model_state = step(..., model_state=model_state)  # has_state
 
-    The step splits `batch` along its first axis and calls `loss_fn(params, micro_batch, *args)` on
-    each part; a remainder runs as one more, smaller micro-batch. `*args` are neither split nor
-    differentiated. With `key`, micro-batch i also gets `key=fold_in(key, i)`. Jit the step with
-    `donate_argnums=(0, 1)`: it then needs no copy of the parameters or the state, and from JAX 0.11
-    no copy of the gradient either.
+    The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part; a
+    remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
+    differentiated. Jit the step with `donate_argnums=(0, 1)`: it then needs no copy of the
+    parameters or the state, and from JAX 0.11 no copy of the gradient either.
+
+    Two more keywords are the step's own. With `key=`, micro-batch i gets `key=fold_in(key, i)`.
+    `loss_scale=`, a number or Flax's `DynamicScale`, scales the backward pass for float16. A step
+    whose gradient overflows then changes nothing, and the metrics gain `"finite"` and, for a
+    `DynamicScale`, the next `"loss_scale"`.
 
     `metrics` is a dict: `"loss"`, `"weight"` (Σw, or the number of examples), `"grad_norm"` if the
-    method sees the mean gradient, and `"aux"`. The loss and the aux are means by weight. The
-    optimizer gets the loss as `value=`. A batch of no weight changes nothing.
+    method sees the mean gradient, `"terms"` if the loss has several counts, and `"aux"`. The
+    optimizer gets the loss as `value=`. A batch of no weight changes nothing, and its loss is NaN.
 
-    If `state` is inside a window, the batch ends that window. `accumulate` takes the mean of all
-    its gradients, counting a full micro-batch as 1 unless `weight_fn` is given. A gated method
-    keeps the pending gradients at their shares and gives the batch the rest.
+    If `state` is inside a window, the batch ends that window at the mean of all its gradients,
+    counting a full micro-batch as 1 unless `weight_fn` is given. `gated_sgd`, `gated_muon` and the
+    estimators can do so only if the batch is just what the window lacks. Otherwise the step raises,
+    or under `jit` returns NaN.
 
     Args:
         loss_fn: Returns the micro-batch's mean loss: `loss`, `(loss, aux)`, `(loss, model_state)`
-            or `(loss, (aux, model_state))`.
+            or `(loss, (aux, model_state))`. `loss` may be a tree of means, which are added up.
         tx: An accumax transformation, or with `micro_batch_size` any optax transformation.
         weight_fn: Gives the count that a micro-batch's mean is taken over, such as its unmasked
-            tokens. By default, its examples.
+            tokens; for a tree of means, the same tree of counts. By default, its examples.
         micro_batch_size: Examples in a micro-batch. By default, the batch's size over `every`.
-        has_aux: Whether `loss_fn` also returns a tree of values to average.
+        has_aux: Whether `loss_fn` also returns a tree of other values. Those with a value per
+            example come back whole and in order, and other floats as their means by weight.
         has_state: Whether `loss_fn` takes `model_state=` and returns it, as BatchNorm needs.
+        reduce_aux: `"mean"`, `"sum"`, `"max"`, `"min"` or `None` for the default: one for the whole
+            aux, or a tree of them. An integer, such as a count, needs one.
+        batch_axis: The axis to split: one for all arrays of the batch, or a tree of them.
+        per_example: Is applied to each example's gradient before the mean is taken, as DP-SGD's
+            clip is. A micro-batch then holds a whole gradient for each of its examples.
         axis_name: The `shard_map` axis over which the batch is divided. Each replica splits its own
             share, and the gradients are summed across replicas once. Floats in `model_state` are
-            averaged across replicas.
+            averaged across replicas, and each replica gets its own keys.
         measure_noise: Add `"micro_grad_norm"` and `"micro_weight"`, those of the first
             micro-batch, to the metrics. See `noise_scale`.
 
@@ -82,148 +85,63 @@ def make_step(
         >>> print(w, metrics["grad_norm"])
         -3.0 3.0
     """
-    own = Window.of(tx)
-    # Any other transformation gets its mean gradient from a window that lasts for one call.
-    window = own or Window(Exact(name="make_step", optimizer=optax.identity()), 1)
-    method = window.method
+    objective = Objective(
+        loss_fn, weight_fn, has_aux, has_state, reduce_aux, batch_axis, per_example, axis_name
+    )
+    window = window_of(tx)
+    kind = window.method.kind if window else Kind.MEAN
     if micro_batch_size is not None:
-        check_count("micro_batch_size", micro_batch_size)
-    elif own is None or callable(own.every) or is_traced(own.every):
+        refusals.check_count("micro_batch_size", micro_batch_size)
+    elif window is None or callable(window.every) or is_traced(window.every):
         raise ValueError(
             "`make_step` needs `micro_batch_size` to split the batch, unless `tx` comes straight "
             "from an accumax factory or `accumax.chain` and its `every` is a fixed integer."
         )
-    if weight_fn is not None:
-        window.require_sums("`weight_fn`")
-    if axis_name is not None:
-        window.require_sums("`axis_name`")
-    if measure_noise and not method.sees_mean:
+    if window and (weight_fn or axis_name):
+        refusals.check_sums(window.method, "`weight_fn`" if weight_fn else "`axis_name`")
+    if window and measure_noise and kind is not Kind.MEAN:
         raise ValueError(
-            f"`measure_noise` needs the mean gradient, which {method.name} never holds. "
+            f"`measure_noise` needs the mean gradient, which {window.method.name} never holds. "
             "Use `accumax.accumulate` or `gated_adam`."
         )
-    replicas = Replicas(axis_name)
 
-    def step(
-        params: Tree,
-        state: optax.OptState,
-        batch: Tree,
-        *args: Any,
-        key: jax.Array | None = None,
-        model_state: Tree = None,
-    ) -> tuple[Any, ...]:
-        if model_state is not None and not has_state:
-            raise ValueError("`model_state` was given, so pass `has_state=True` to `make_step`.")
-        params, batch = jax.tree.map(jnp.asarray, (params, batch))
-        size = micro_batch_size or max(batch_size(batch) // int(window.every), 1)  # type: ignore[arg-type]
-        split = Split(batch, int(size))
-        weights = replicas.local(split.weights(weight_fn))
+    @compiled_when_eager
+    def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree) -> Outcome:
+        examples = batch_size(inputs.batch, batch_axis)
+        size = min(int(micro_batch_size or max(examples // int(window.every), 1)), examples)  # type: ignore[union-attr, arg-type]
 
-        def loss(params: Tree, micro: Tree, index: Any, model_state: Tree) -> tuple[Any, Tree]:
-            kwargs = {"model_state": model_state} if has_state else {}
-            if key is not None:
-                kwargs["key"] = jax.random.fold_in(key, replicas.index() * weights.size + index)
-            return _read_loss(loss_fn(params, micro, *args, **kwargs), has_aux, has_state)
+        def route(objective: Objective, inputs: Inputs, own: int, params: Tree, state: Tree) -> Any:
+            params, gathered = Replicas(objective.axis_name).cut_to_state(params, state)
+            job = Job(objective.of_converted(gathered), inputs, own, size, measure_noise)
+            # An overflow could not be taken out of a gated buffer again.
+            if window and (inputs.loss_scale is None or kind is Kind.MEAN):
+                outcome = through_window(window, job, params, state)
+            else:
+                outcome = through_wrappers(tx, job, params, state)
+            return outcome._replace(params=gathered(outcome.params, to="invarying"))
 
-        _, like = read_gradients(differentiated(params), params, differentiated(params))
-        start = window.reopen(unpack(state if own else window.init(params)), like)
-        start, unit = window.open_whole(start, replicas.sum(weights.sum()))
+        # These three depend on what one micro-batch is, so it must not be divided further.
+        if kind not in LINEAR or measure_noise or (window and window.skip_nonfinite):
+            return route(objective, inputs, size, params, state)
+        return per_device(route, objective, inputs, size, params, state)
 
-        local = replicas.local(params)
-        aux = None
-        if has_aux:
-            first = (differentiated(local), split.take(0, split.size), 0, model_state)
-            _, (aux, _) = jax.eval_shape(loss, *first)
-        zero = jnp.zeros([], float)
-        sums = Sums(
-            buffer=replicas.once(start.buffer),
-            optimizer=None if method.sums else start.stages.optimizer,
-            model_state=model_state,
-            loss=zero,
-            aux=jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(x)), aux),
-            weight=zero,
-            skipped=jnp.int32(0),
-            probe=(zero, zero) if measure_noise else None,
-        )
-        sweep = Sweep(window, loss, local, split, weights, may_be_empty=weight_fn is not None)
-        if window.skip_nonfinite and method.sums and not method.rescales:
-            sums = sweep.run_and_mend(replicas.local(sums), unit, replicas.sum)
-        else:
-            sums = sweep.run(replicas.local(sums), unit)
-        sums = replicas.combine(sums, model_state)
+    def step(params: Tree, state: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if find(state, (optax.MultiStepsState, optax.ApplyEvery)):
+            raise ValueError(
+                "`make_step` makes one update per batch, so an `optax.MultiSteps` or `apply_every` "
+                "in `tx` would hold it back. Write `accumax.accumulate(optimizer, every)` instead."
+            )
+        arrays, rebuild = arrays_of(params)
+        inputs = Inputs.of(batch, args, kwargs)
+        outcome = run(objective.of_converted(rebuild), inputs, arrays, state)
+        if not is_traced(outcome.fitted) and (kind in GATED or not window) and not outcome.fitted:
+            raise ValueError(
+                "The state is inside a window that this batch cannot end at the mean: a gated "
+                "method has fixed the pending gradients' shares, or optax members ahead have "
+                "changed them. Finish the window with `tx.update`, or use `accumax.accumulate` "
+                "and `accumax.chain`."
+            )
+        result = rebuild(outcome.params), outcome.state, outcome.metrics
+        return (*result, outcome.model_state) if has_state else result
 
-        end = start._replace(
-            buffer=sums.buffer,
-            weight=start.weight + sums.weight,
-            skipped=start.skipped + sums.skipped,
-        )
-        if not method.sums:
-            end = end._replace(stages=end.stages._replace(optimizer=sums.optimizer))
-        examples = 1 if weight_fn else split.size
-        metrics = {"loss": share(sums.loss, sums.weight), "weight": sums.weight * examples}
-        if has_aux:
-            metrics["aux"] = jax.tree.map(lambda x: share(x, sums.weight).astype(x.dtype), sums.aux)
-        if measure_noise:
-            norm, weight = sums.probe
-            metrics["micro_grad_norm"] = norm * share(unit, weight)
-            metrics["micro_weight"] = weight * examples
-        closing = sums.weight != 0
-        if method.sees_mean:
-            scale = share(end.total, end.weight) if method.rescales else 1
-            metrics["grad_norm"] = scale * optax.tree.norm(end.buffer)
-            # Always true. It orders the norm before the close, which can then write in place.
-            closing &= ~(metrics["grad_norm"] < 0)
-
-        # SAM is the one optimizer in optax that rejects extra arguments.
-        extras = {} if find(state, optax.contrib.SAMState) else {"value": metrics["loss"]}
-        call = Call(params, like, extras)
-        updates, end = window.close(end, closing, call, sums.weight)
-        if own:
-            state = pack(end)
-        else:
-            updates, state = _update_once(tx, updates, state, call, sums.weight)
-        result = (optax.apply_updates(params, updates), state, metrics)
-        return (*result, sums.model_state) if has_state else result
-
-    jitted = jax.jit(step, inline=True)
-
-    @functools.wraps(step)
-    def cached(params: Tree, state: optax.OptState, batch: Tree, *args: Any, **kwargs: Any) -> Any:
-        # Outside `jit`, the scan would be compiled anew on every call. Python values stay static.
-        arrays = all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(args))
-        return (jitted if arrays else step)(params, state, batch, *args, **kwargs)
-
-    return cached
-
-
-def _read_loss(output: Any, has_aux: bool, has_state: bool) -> tuple[jax.Array, tuple[Tree, Tree]]:
-    loss, rest = output if (has_aux or has_state) and isinstance(output, tuple) else (output, None)
-    paired = isinstance(rest, tuple) and len(rest) == 2
-    if (
-        not isinstance(loss, jax.Array)
-        or loss.ndim
-        or ((has_aux or has_state) and loss is output)
-        or (has_aux and has_state and not paired)
-    ):
-        raise TypeError(
-            "`loss_fn` must return a scalar mean loss: `loss`; `(loss, aux)` with `has_aux`; "
-            "`(loss, model_state)` with `has_state`; or `(loss, (aux, model_state))` with both. "
-            f"It returned the shapes {jax.tree.map(jnp.shape, output)}."
-        )
-    if has_aux and has_state:
-        return loss, rest  # type: ignore[return-value]
-    return loss, ((None, rest) if has_state else (rest, None))
-
-
-def _update_once(
-    tx: optax.GradientTransformation,
-    mean: Tree,
-    state: optax.OptState,
-    call: Call,
-    weight: jax.Array,
-) -> tuple[Tree, optax.OptState]:
-    """Gives the mean gradient to a transformation that is not, but may hold, an accumax one."""
-    check_accumulable(state)
-    extras = call.extras | ({"weight": weight, "flush": WHOLE} if find(state, WindowState) else {})
-    updates, new = optax.with_extra_args_support(tx).update(mean, state, call.params, **extras)
-    return zero_unless(weight != 0, updates), select(weight != 0, cast_like(new, state), state)
+    return step

@@ -4,7 +4,8 @@ import dataclasses
 
 import optax
 
-from accumax._window.window import Window
+from accumax._window.method import Kind
+from accumax._window.window import window_of
 
 
 def chain(*members: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -22,7 +23,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
         >>> print(update)
         -1.0
     """
-    found = [(i, window) for i, tx in enumerate(members) if (window := Window.of(tx))]
+    found = [(i, window) for i, tx in enumerate(members) if (window := window_of(tx))]
     if len(found) != 1:
         raise ValueError(
             f"`accumax.chain` needs exactly one accumax member, but got {len(found)}. A member "
@@ -30,7 +31,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
         )
     ((position, window),) = found
     method = window.method
-    if position and not method.sees_mean:
+    if position and method.kind is not Kind.MEAN:
         raise ValueError(
             f"{method.name} never holds the window's mean gradient, so nothing can be chained "
             "ahead of it. Use `accumax.accumulate` around the plain optimizer, or `gated_adam` "

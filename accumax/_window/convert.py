@@ -6,19 +6,24 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Tree, cast_like, find, map_nodes
-from accumax._window.method import Stages
-from accumax._window.state import Fields, WindowState, pack, unpack
-from accumax._window.window import Window
+from accumax._trees import Tree, cast_like, find, is_absent, map_nodes, scaled
+from accumax._window.method import LINEAR
+from accumax._window.state import Fields, Stages, WindowState, pack, unpack
+from accumax._window.window import Window, window_of
 
 
 def from_optax(
-    tx: optax.GradientTransformation, optax_state: optax.OptState, params: Tree
+    tx: optax.GradientTransformation,
+    optax_state: optax.OptState,
+    params: Tree,
+    *,
+    use_grad_mean: bool = True,
 ) -> WindowState:
     """The state with which `tx` continues a job that optax has run so far.
 
     Moments, schedule counts and the pending gradients of an `optax.MultiSteps` all carry over.
     `tx` must have the same members in the same order as the optax pipeline, however they nest.
+    Pass the `use_grad_mean` of the `MultiSteps`: its state does not say whether it holds a sum.
 
     Example:
         >>> import accumax, optax
@@ -33,32 +38,46 @@ def from_optax(
     state = unpack(window.init(params))
     multi, plain = _unwrap(optax_state)
     stages = _transplant(plain, jax.eval_shape(lambda: _plain(window, state)))
-    buffer, optimizer = method.from_plain(stages.optimizer, state.buffer, state.stages.optimizer)
+    buffer, optimizer = method.from_plain(stages.optimizer, state)
     counts = [x for path, x in _named(plain) if path and path[-1] == ".count"]
     step = multi.gradient_step if multi else counts[0] if counts else 0
-    new = window.open(state._replace(step=jnp.asarray(step)))
+    new = state._replace(
+        step=jnp.asarray(step), buffer=buffer, stages=stages._replace(optimizer=optimizer)
+    )
     if multi and (pending := int(multi.mini_step)):
-        if not method.linear:
+        if method.kind not in LINEAR:
             raise ValueError(
                 f"{method.name} needs each micro-gradient, and MultiSteps kept only the mean of "
                 f"{pending}. Finish the window first."
             )
-        length = jnp.maximum(new.length, pending + 1)
-        buffer = optax.tree.add_scale(buffer, pending / length, cast_like(multi.acc_grads, buffer))
-        new = new._replace(
-            micro_step=multi.mini_step, weight=multi.mini_step, length=length, total=length
+        length = jnp.maximum(window.opened(new).length, pending + 1)
+        new = window.open(new, None, total=length)
+        held = jax.tree.map(
+            lambda b, g: b if is_absent(b) else g.astype(b.dtype),
+            new.buffer,
+            multi.acc_grads,
+            is_leaf=is_absent,
         )
-    new = new._replace(buffer=buffer, stages=stages._replace(optimizer=optimizer))
+        factor = (pending if use_grad_mean else 1) / new.unit
+        buffer = optax.tree.add(new.buffer, scaled(factor, held))
+        new = new._replace(
+            micro_step=multi.mini_step, weight=multi.mini_step, length=length, buffer=buffer
+        )
     return _copy(pack(cast_like(new, state)))
 
 
 def to_optax(
-    tx: optax.GradientTransformation, state: WindowState, like: optax.OptState
+    tx: optax.GradientTransformation,
+    state: WindowState,
+    like: optax.OptState,
+    *,
+    use_grad_mean: bool = True,
 ) -> optax.OptState:
     """The state with which optax continues a job that `tx` has run so far.
 
     `like` is any state of the optax pipeline, such as its `init(params)`. Inside a window it must
     be that of an `optax.MultiSteps` with the same K, which takes over the pending gradients.
+    `use_grad_mean` is that of the `MultiSteps`.
 
     Example:
         >>> import accumax, optax
@@ -68,10 +87,10 @@ def to_optax(
         2.0
     """
     window = _window(tx)
-    fields = window.reopen(unpack(state), None)
+    fields = unpack(state)
     multi, plain = _unwrap(like)
     pending = int(fields.micro_step)
-    if pending and not (multi and window.method.linear and fields.weight == pending):
+    if pending and not (multi and window.method.kind in LINEAR and fields.weight == pending):
         raise ValueError(
             f"The state is {pending} micro-batches into a window, whose gradients would be lost. "
             "Finish the window first. Only `optax.MultiSteps` can take over an open window, and "
@@ -82,10 +101,12 @@ def to_optax(
     if multi is None:
         return _copy(filled)
 
-    if pending:
-        mean = optax.tree.scale(fields.total / pending, fields.buffer)
-    else:
-        mean = optax.tree.zeros_like(multi.acc_grads)
+    factor = fields.unit / pending if pending and use_grad_mean else fields.unit
+    held = jax.tree.map(
+        lambda g, b: jnp.zeros_like(g) if is_absent(b) else scaled(factor, b).astype(g.dtype),
+        multi.acc_grads,
+        fields.buffer if pending else jax.tree.map(lambda _: None, multi.acc_grads),
+    )
 
     def wrap(node: Any, inner: Any) -> Any:
         if not isinstance(node, optax.MultiStepsState):
@@ -94,7 +115,7 @@ def to_optax(
             mini_step=fields.micro_step,
             gradient_step=fields.step,
             inner_opt_state=inner,
-            acc_grads=cast_like(mean, node.acc_grads),
+            acc_grads=held,
         )
 
     return _copy(
@@ -103,7 +124,7 @@ def to_optax(
 
 
 def _window(tx: optax.GradientTransformation) -> Window:
-    if window := Window.of(tx):
+    if window := window_of(tx):
         return window
     raise ValueError(
         "`tx` must come straight from an accumax factory or `accumax.chain`. "
@@ -117,7 +138,7 @@ def _copy(state: Tree) -> Tree:
 
 
 def _plain(window: Window, state: Fields) -> Stages:
-    optimizer = window.method.to_plain(state.buffer, state.stages.optimizer)
+    optimizer = window.method.to_plain(state)
     return state.stages._replace(optimizer=optimizer)
 
 

@@ -1,49 +1,69 @@
-"""Window means of scalar extra arguments, such as `value=`.
+"""Scalars that are summed over a window, such as the `value=` that some optimizers take.
 
-`init` cannot know their names, and state cannot grow. So it holds a small table with a row per
-argument: a tag made from the name, the weighted sum and the weight.
+`init` cannot know their names, and state cannot grow. So it holds a small table with a row for each
+name.
 """
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from accumax._trees import Scalar
+from accumax._trees import Scalar, ratio
 
 ROWS = 8
-SIZE = ROWS * 3
 
 
-def record(
-    table: jax.Array, extras: dict[str, Any], weight: Scalar
-) -> tuple[jax.Array, dict[str, Any]]:
-    """Adds the scalars of `extras` to `table`, and replaces each with its mean so far."""
+class Table(NamedTuple):
+    tags: jax.Array  # A hash of each row's name. 0 marks a free row.
+    sums: jax.Array  # Σ w·x
+    seen: jax.Array  # Σ w
+
+    @classmethod
+    def empty(cls) -> "Table":
+        return cls(jnp.zeros(ROWS, jnp.int32), jnp.zeros(ROWS, float), jnp.zeros(ROWS, float))
+
+    def add(self, name: str, x: Scalar, weight: Scalar, how: str) -> tuple["Table", jax.Array]:
+        """Records `x`. Also returns the "mean", "sum", "max" or "min" of its row so far."""
+        tag = zlib.crc32(name.encode()) % (2**24 - 1) + 1
+        mine = jnp.arange(ROWS) == jnp.argmax((self.tags == tag) | (self.tags == 0))
+        x, weight = (jnp.asarray(value, self.sums.dtype) for value in (x, weight))
+        if how == "mean":
+            sums = self.sums + weight * jnp.where(weight != 0, x, 0)
+        else:
+            combine: Any = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}[how]
+            sums = jnp.where(self.tags == 0, x, combine(self.sums, x))
+        new = zip((tag, sums, self.seen + weight), self, strict=True)
+        table = Table(*(jnp.where(mine, row, others) for row, others in new))
+        result = ratio(table.sums, table.seen, jnp.nan) if how == "mean" else table.sums
+        return table, jnp.sum(result, where=mine)
+
+
+def record(table: Table, extras: dict[str, Any], weight: Scalar) -> tuple[Table, dict[str, Any]]:
+    """Adds the scalar floats of `extras` to `table`, and replaces each with its mean so far."""
+    if isinstance(extras.get("value"), int):  # A loss that happens to be whole is still a float.
+        extras = extras | {"value": float(extras["value"])}
     leaves, structure = jax.tree.flatten_with_path(extras)
-    if (count := sum(_is_real_scalar(x) for _, x in leaves)) > ROWS:
-        raise ValueError(
-            f"At most {ROWS} scalar extra arguments can be averaged over a window, but there are "
-            f"{count}. Pass those that need no averaging as one array."
-        )
-    table, means = table.reshape(ROWS, 3), []
+    check_room(sum(_is_scalar_float(x) for _, x in leaves))
+    means = []
     for path, x in leaves:
-        if _is_real_scalar(x):
-            # 24 bits are exact in float32, and 0 marks a free row.
-            tag = zlib.crc32(jax.tree_util.keystr(path).encode()) % (2**24 - 1) + 1
-            row = jnp.argmax((table[:, 0] == tag) | (table[:, 0] == 0))
-            total = table[row, 1] + weight * jnp.where(weight != 0, x, 0).astype(table.dtype)
-            seen = table[row, 2] + weight
-            table = table.at[row].set(jnp.array([tag, total, seen], table.dtype))
-            dtype = jnp.result_type(x, float)
-            x = (total / jnp.where(seen != 0, seen, 1)).astype(dtype)
+        if _is_scalar_float(x):
+            table, mean = table.add(jax.tree_util.keystr(path), x, weight, "mean")
+            x = mean.astype(jnp.result_type(x))
         means.append(x)
-    return table.ravel(), jax.tree.unflatten(structure, means)
+    return table, jax.tree.unflatten(structure, means)
 
 
-def _is_real_scalar(x: Any) -> bool:
-    return (
-        isinstance(x, jax.Array)
-        and x.ndim == 0
-        and any(jax.dtypes.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer))
-    )
+def check_room(count: int) -> None:
+    if count > ROWS:
+        raise ValueError(
+            f"At most {ROWS} scalars can be averaged over a window, but there are {count}. Pass "
+            "those that need no averaging as one array."
+        )
+
+
+def _is_scalar_float(x: Any) -> bool:
+    numeric = isinstance(x, jax.Array | np.ndarray | np.floating | float)
+    return numeric and not np.ndim(x) and jax.dtypes.issubdtype(jax.typeof(x).dtype, jnp.floating)

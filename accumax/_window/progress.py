@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from accumax._trees import Tree, find
-from accumax._window.refusals import is_traced
+from accumax._trees import Tree, find, is_traced
 from accumax._window.state import WindowState
 
 
@@ -41,7 +40,7 @@ def progress(state: Tree) -> Progress:
         1
     """
     # NNX wraps each array in a variable, whose one leaf is the array.
-    counters = [jax.tree.leaves(window.counters)[0] for window in find(state, WindowState)]
+    counters = [jax.tree.leaves(window.counts)[0] for window in find(state, WindowState)]
     found = [Progress(c[..., 0], c[..., 1], c[..., 2] != 0, c[..., 3]) for c in counters]
     if not found:
         raise ValueError(

@@ -1,6 +1,5 @@
 """Refusals: what accumax cannot do right, it names."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accumax._trees import Tree, find
+from accumax._trees import Tree, find, is_traced
+from accumax._window.method import GATED, Kind, Method
 
 Every = int | np.integer | jax.Array | Callable[[jax.Array], Any]
 
@@ -19,10 +19,7 @@ _NEED_THE_BIG_BATCH = {
     optax.contrib.HutchinsonState: "optax.contrib.sophia (its Hutchinson estimator)",
     optax.contrib.DifferentiallyPrivateAggregateState: "optax.contrib.dpsgd",
 }
-
-
-def is_traced(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
+_RUN_UNWRAPPED = "Run it unwrapped, on a loss that takes the batch through `accumax.map_batch`."
 
 
 def check_count(name: str, value: Any) -> None:
@@ -49,53 +46,85 @@ def check_decay(name: str, value: Any) -> None:
         raise ValueError(f"`{name}` must be a number in [0, 1), but is {value!r}.")
 
 
-def check_weight(name: str, value: Any) -> None:
+def checked_weight(value: Any, name: str) -> jax.Array | None:
+    """`value` as a float. One that only run time shows to be invalid becomes NaN."""
     if value is None:
-        return
+        return None
     if np.ndim(value) or (not is_traced(value) and not 0 <= float(value) < np.inf):
         raise ValueError(
             f"`{name}` must be one finite number, 0 or more, but is {value!r}. "
             "Pass the count of examples or tokens, such as `mask.sum()`."
         )
+    weight = jnp.asarray(value, float)
+    return nan_if_invalid(weight) if is_traced(value) else weight
 
 
-def check_accumulable(state: Tree) -> None:
+def nan_if_invalid(weight: jax.Array) -> jax.Array:
+    return jnp.where((weight >= 0) & (weight < np.inf), weight, np.nan)
+
+
+def check_accumulable(state: Tree, *, per_example: bool = False) -> None:
     """Refuses optimizers that need more of the big batch than its mean gradient."""
     for node in find(state, tuple(_NEED_THE_BIG_BATCH)):
+        remedy = _RUN_UNWRAPPED + " (`optax.lbfgs(rate, linesearch=None)` can be accumulated.)"
+        if isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState):
+            if per_example:
+                continue
+            remedy = (
+                "Clip each example's gradient with the `per_example=` of `accumax.make_step` or "
+                "`accumax.value_and_grad`, and add the noise with `optax.add_noise`."
+            )
         raise ValueError(
             f"{_NEED_THE_BIG_BATCH[type(node)]} needs the whole batch, not only its mean gradient, "
-            "so it cannot be accumulated. Run it unwrapped, on a loss or gradient function that "
-            "uses `optax.microbatch`. (`optax.lbfgs(rate, linesearch=None)` can be accumulated.)"
+            f"so it cannot be accumulated. {remedy}"
         )
 
 
-def check_no_outer_schedule() -> None:
-    """Refuses to be built by an `optax.inject_hyperparams` that holds a schedule.
+def check_extras(extras: dict[str, Any]) -> None:
+    for name in {"value_fn", "grad_fn", "obj_fn"} & extras.keys():
+        raise ValueError(
+            f"`{name}=` would see one micro-batch, so a line search, Sophia or "
+            f"`optax.contrib.sam(opaque_mode=True)` cannot be accumulated. {_RUN_UNWRAPPED}"
+        )
 
-    That wrapper passes on only the schedule's current value, so the call stack is the one place
-    where it can be told from a constant.
-    """
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        in_wrapper = frame.f_globals.get("__name__") == optax.inject_hyperparams.__module__
-        if in_wrapper and (schedules := frame.f_locals.get("sched_hps")):
-            raise ValueError(
-                "`optax.inject_hyperparams` around accumax would advance the schedule of "
-                f"{', '.join(schedules)} on every micro-step, K times too fast. Put it inside: "
-                "`accumax.accumulate(optax.inject_hyperparams(optax.adamw)(schedule), every)`, or "
-                "`accumax.chain(accumax.gated_adamw(None, every), "
-                "optax.inject_hyperparams(optax.scale_by_learning_rate)(schedule))`."
-            )
+
+def check_sums(method: Method, feature: str) -> None:
+    if method.kind is Kind.LAZY:
+        raise ValueError(
+            f"{method.name} runs its optimizer on each micro-gradient, so it cannot take "
+            f"{feature}. Use `accumax.accumulate` or a gated method."
+        )
+
+
+def check_weighing(window: Any, weighted: bool, declared: bool, flush: Any) -> None:
+    """Refuses weights and short windows that the window's method could not honour."""
+    method = window.method
+    if np.ndim(flush) or isinstance(flush, str):
+        raise ValueError(f"`flush` must be one boolean, but is {flush!r}.")
+    if weighted:
+        check_sums(method, "`weight=`")
+    if method.kind in GATED and not declared and (weighted or is_traced(flush) or flush):
+        raise ValueError(
+            f"{method.name} cannot rescale a window afterwards, so with `weight=` or `flush=` it "
+            "needs `total_weight=`, the sum of the window's weights, on every call of that window. "
+            "`accumax.accumulate`, `gated_adam` and `make_step` need no total."
+        )
+    if method.kind in GATED and declared and window.skip_nonfinite:
+        raise ValueError(
+            f"{method.name} cannot correct `total_weight=` after `skip_nonfinite` drops a "
+            "micro-gradient. Use `accumax.make_step` or `accumax.accumulate`, which can."
+        )
+
+
+def totals_differ(weight: Any, total: Any) -> Any:
+    return abs(weight - total) > 1e-3 * total
 
 
 def check_totals_agree(token: jax.Array, weight: jax.Array, total: jax.Array) -> jax.Array:
     """Raises, at run time if traced, unless `weight` is `total`. Keep the returned `token`."""
 
-    def differ(weight: Any, total: Any) -> Any:
-        return abs(weight - total) > 1e-3 * total
-
     def check(token: Any, weight: Any, total: Any) -> Any:
-        if np.any(differ(np.asarray(weight), np.asarray(total))):
+        if np.any(totals_differ(np.asarray(weight), np.asarray(total))):
             raise ValueError(
                 f"The window's weights sum to {weight}, but it opened with a total of {total}, and "
                 "a gated method cannot rescale afterwards. Pass the window's true `total_weight=` "
@@ -108,7 +137,7 @@ def check_totals_agree(token: jax.Array, weight: jax.Array, total: jax.Array) ->
     shape = jax.ShapeDtypeStruct(token.shape, token.dtype)
     weight, total = jax.lax.stop_gradient((weight, total))
     return jax.lax.cond(
-        differ(weight, total),
+        totals_differ(weight, total),
         lambda: (
             token
             | jax.pure_callback(check, shape, token, weight, total, vmap_method="broadcast_all")

@@ -4,19 +4,39 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from accumax._trees import Tree
-from accumax._window.method import Stages
+from accumax._trees import Tree, is_inexact, zero_unless
+from accumax._window.extras import ROWS, Table
+
+
+class Stages(NamedTuple):
+    """The states of the optimizer and of its neighbours in `accumax.chain`."""
+
+    before: optax.OptState
+    optimizer: optax.OptState
+    after: optax.OptState
 
 
 class WindowState(NamedTuple):
-    """The state of every accumax transformation. Read it with `progress`."""
+    """The state of every accumax transformation. Read it with `progress`.
 
-    # The scalars share two arrays, since every array adds to the cost of a jitted call.
-    counters: jax.Array
-    weights: jax.Array
+    Attributes:
+        counts: The window's integers.
+        amounts: Its floats. The scalars share these two arrays because each array adds a
+            microsecond or two to a jitted call, which a small model notices.
+        buffer: What micro-gradients are added to. A frozen leaf has `optax.MaskedNode()`.
+        stages: The states of the optimizer, and of the members before and after it.
+    """
+
+    counts: jax.Array
+    amounts: jax.Array
     buffer: Tree
     stages: Stages
+
+
+# Pickle stores a class under its module's name, and this one will not move.
+Stages.__module__ = WindowState.__module__ = "accumax"
 
 
 class Fields(NamedTuple):
@@ -24,31 +44,72 @@ class Fields(NamedTuple):
 
     micro_step: jax.Array  # Micro-batches in the open window.
     step: jax.Array  # Updates so far.
-    updated: jax.Array  # Whether the last call updated. The buffer is then due to be reopened.
+    updated: jax.Array  # Whether the last call updated.
     skipped: jax.Array  # Micro-gradients dropped so far.
     length: jax.Array  # The open window's K, fixed when it opens.
+    examples: jax.Array  # How many examples weigh 1 in the open window; 0 if that is not known.
     weight: jax.Array  # Its Σw so far.
-    total: jax.Array  # The buffer holds its start plus Σ w·g / total.
-    extras: jax.Array  # The table of `_extras`.
+    unit: jax.Array  # The buffer holds Σ (w / unit)·g, besides what a gated method starts it at.
+    total: jax.Array  # The Σw that a gated method expects at the close.
+    gains: jax.Array  # A gated method's γ for each moment, fixed when the window opens.
+    extras: Table
     buffer: Tree
     stages: Stages
 
+    @classmethod
+    def first(cls, gains: jax.Array, buffer: Tree, stages: Stages) -> "Fields":
+        zero, one = jnp.zeros([], jnp.int32), jnp.ones([], float)
+        counts = zero, zero, zero != 0, zero, zero, zero
+        return cls(*counts, 0 * one, one, one, gains, Table.empty(), buffer, stages)
+
+    @property
+    def pending(self) -> jax.Array:
+        """Whether the buffer holds gradients that no update has used yet."""
+        return self.weight != 0
+
+    def emptied(self, closing: jax.Array | bool) -> "Fields":
+        """With the open window forgotten, if `closing`."""
+        names = "micro_step", "examples", "weight", "extras"
+        return self._replace(
+            **zero_unless(jnp.logical_not(closing), {name: getattr(self, name) for name in names})
+        )
+
+
+_COUNTS, _AMOUNTS = 6, 5
+
 
 def unpack(state: WindowState) -> Fields:
-    if not isinstance(state, WindowState):
-        raise TypeError(
-            f"The state must come from this transformation's `init`, but is a {type(state)}. "
-            "Convert an optax state with `accumax.from_optax`, and restore a checkpoint into the "
-            "result of `init`."
-        )
-    micro_step, step, updated, skipped, length = (state.counters[i] for i in range(5))
-    weight, total, extras = state.weights[0], state.weights[1], state.weights[2:]
+    _check(state)
+    counts, amounts = state.counts, state.amounts
+    micro_step, step, updated, skipped, length, examples = jnp.unstack(counts[:_COUNTS])
+    weight, unit, total = jnp.unstack(amounts[:3])
+    table = Table(counts[_COUNTS:], amounts[_AMOUNTS:-ROWS], amounts[-ROWS:])
     return Fields(
-        micro_step, step, updated != 0, skipped, length, weight, total, extras, *state[2:]
+        *(micro_step, step, updated != 0, skipped, length, examples),
+        *(weight, unit, total, amounts[3:_AMOUNTS], table, state.buffer, state.stages),
     )
 
 
 def pack(fields: Fields) -> WindowState:
-    counters = jnp.array(fields[:5], jnp.int32)
-    weights = jnp.concatenate([jnp.array(fields[5:7], fields.extras.dtype), fields.extras])
-    return WindowState(counters, weights, fields.buffer, fields.stages)
+    tags, sums, seen = fields.extras
+    counts = jnp.concatenate([jnp.array(fields[:_COUNTS], jnp.int32), tags])
+    scalars = jnp.array([fields.weight, fields.unit, fields.total], sums.dtype)
+    amounts = jnp.concatenate([scalars, fields.gains.astype(sums.dtype), sums, seen])
+    return WindowState(counts, amounts, fields.buffer, fields.stages)
+
+
+def _check(state: WindowState) -> None:
+    if not isinstance(state, WindowState) or jnp.shape(state.counts) != (_COUNTS + ROWS,):
+        raise TypeError(
+            f"The state must come from this transformation's `init`, but is a {type(state)} of "
+            "another layout. Convert an optax state with `accumax.from_optax` and one of accumax "
+            "0.1 with `accumax.upgrade`. Restore a checkpoint into the result of `init`."
+        )
+    sums = jax.tree.leaves((state.amounts, state.buffer))
+    dtypes = {jax.typeof(x).dtype for x in sums if jax.typeof(x).dtype.itemsize < 4}
+    if dtypes or not all(map(is_inexact, sums)) or state.counts.dtype != jnp.int32:
+        raise TypeError(
+            f"The state has been cast to {', '.join(map(str, dtypes)) or 'other dtypes'}, in which "
+            "a window's sums would stop growing. Keep the dtypes that `init` gave it. To save "
+            "memory, use `accumax.pack_moments` or a gated method."
+        )

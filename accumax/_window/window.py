@@ -1,31 +1,60 @@
-"""The window: the counter, weights, gate, flush and skipping that every method shares."""
+"""The window that every method shares. Each call opens it, adds a gradient, and may close it."""
 
 import dataclasses
-import functools
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from accumax._trees import (
     Scalar,
     Tree,
-    all_finite,
     cast_like,
-    is_none,
-    shard_like_params,
-    zero_unless,
+    find,
+    is_traced,
+    select,
 )
-from accumax._window import extras as _extras
-from accumax._window import refusals as _checks
-from accumax._window.gradients import read_gradients, share
-from accumax._window.method import Call, Method
-from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window import extras, neighbours, refusals
+from accumax._window.gradients import is_kept, leave_integers, read_gradients, template_of
+from accumax._window.method import GATED, Call, Kind, Method
+from accumax._window.state import Fields, Stages, WindowState, pack, unpack
+from accumax._window.wrapped import WholeBatch
+from accumax._xla.gates import Gate, masked
+from accumax._xla.passes import updates_when
+from accumax._xla.sharding import shard_like_params
 
-# As `flush=`, says that one call is a whole window. `make_step` sends it through optax's wrappers.
-WHOLE = "whole window"
+# While this holds a list, `init` appends each window and its state to it.
+_INITIALISED: ContextVar[list[tuple["Window", WindowState]] | None] = ContextVar(
+    "log", default=None
+)
+
+
+class Transformation(optax.GradientTransformationExtraArgs):
+    """An optax transformation that carries its window, for `chain` and the steps to use."""
+
+    window: "Window"
+
+
+def window_of(tx: Any) -> "Window | None":
+    """The window of `tx`, if it comes straight from an accumax factory."""
+    return getattr(tx, "window", None) if isinstance(tx, Transformation) else None
+
+
+def init_with_windows(tx: Any, params: Tree) -> tuple[optax.OptState, list["Window | None"]]:
+    """`tx.init(params)`, and the window behind each `WindowState` in it, in wrappers too.
+
+    A window is `None` if a wrapper hides it, as one that jits `init` does.
+    """
+    log: list[tuple[Window, WindowState]] = []
+    token = _INITIALISED.set(log)
+    try:
+        state = tx.init(params)
+    finally:
+        _INITIALISED.reset(token)
+    made = {id(first.counts): window for window, first in log}
+    return state, [made.get(id(node.counts)) for node in find(state, WindowState)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,39 +62,36 @@ class Window:
     """Runs a method once every K micro-batches."""
 
     method: Method
-    every: _checks.Every
+    every: refusals.Every
     skip_nonfinite: bool = False
 
-    def transformation(self) -> optax.GradientTransformationExtraArgs:
-        _checks.check_no_outer_schedule()
-        _checks.check_every(self.every)
-        return optax.GradientTransformationExtraArgs(self.init, self.update)
-
-    @staticmethod
-    def of(tx: Any) -> "Window | None":
-        """The window behind `tx`, if an accumax factory made it."""
-        owner = getattr(tx.update, "__self__", None)
-        return owner if isinstance(owner, Window) else None
+    def transformation(self) -> Transformation:
+        refusals.check_every(self.every)
+        tx = Transformation(self.init, self.update)
+        tx.window = self
+        return tx
 
     def init(self, params: Tree) -> WindowState:
         buffer, stages = self.method.init(params)
-        _checks.check_accumulable(stages)
+        refusals.check_accumulable(stages)
         # A weak type would change on the first update and force a recompile.
         buffer, stages = shard_like_params((buffer, cast_like(stages, stages)), params)
-        weights = jnp.zeros(2 + _extras.SIZE, float)
-        return WindowState(jnp.zeros(5, jnp.int32), weights, buffer, stages)
+        state = pack(Fields.first(self.method.gains(), buffer, stages))
+        if (log := _INITIALISED.get()) is not None:
+            log.append((self, state))
+        return state
 
     def update(
         self,
         updates: Tree,
-        state: WindowState,
+        state: Any,
         params: Tree = None,
         *,
         weight: Scalar | None = None,
         total_weight: Scalar | None = None,
         flush: Any = False,
         **extra_args: Any,
-    ) -> tuple[Tree, WindowState]:
+    ) -> tuple[Tree, Any]:
         """Adds one micro-gradient. Returns the window's update if it closes, else exact zeros.
 
         Args:
@@ -74,184 +100,164 @@ class Window:
             params: As in optax.
             weight: The count that the mean was taken over, such as its unmasked tokens. Weight 0
                 adds nothing, even where the gradient is NaN; a window of no weight changes nothing.
+                Under `jit`, a negative or infinite weight makes the window's update NaN.
             total_weight: The sum of this window's weights, each 1 if not given. With `weight` or
-                `flush`, a gated method needs it on every call of the window, and raises if it
-                turns out wrong.
+                `flush`, `gated_sgd`, `gated_muon` and the estimators need it on every call of the
+                window, and raise if it turns out wrong.
             flush: Close the window now, at the mean of what it holds.
-            extra_args: Passed to the optimizer. Up to 8 numbers, such as `value=`, arrive as their
-                means over the window; anything else arrives as it is on the closing call.
+            extra_args: Passed to the optimizer. Up to 8 scalar floats, such as `value=`, arrive as
+                their means over the window; anything else arrives as it is on the closing call.
         """
-        whole = flush is WHOLE
-        self._check_call(weight, total_weight, flush, extra_args)
-        leaves, structure = jax.tree.flatten(extra_args)
-        numeric = (jax.Array, np.ndarray, np.number, int, float)
-        is_data = [isinstance(x, numeric) and not isinstance(x, bool) for x in leaves]
-        data = [x if keep else None for x, keep in zip(leaves, is_data, strict=True)]
-        static = tuple(None if keep else x for x, keep in zip(leaves, is_data, strict=True))
-        result, state, sums = self._jitted(
-            updates, state, params, weight, total_weight, whole or flush, data,
-            (whole, structure, static),
-        )  # fmt: skip
-        if sums is not None:
-            state = state._replace(counters=_checks.check_totals_agree(state.counters, *sums))
+        refusals.check_extras(extra_args)
+        if neighbours.is_probing():
+            return neighbours.idle(updates, state, listens=self.method.kind is not Kind.LAZY)
+        whole = state if isinstance(state, WholeBatch) else None
+        fields = unpack(whole.state if whole else state)
+        shapes = self.method.gradient_shapes(fields.buffer, updates)
+        if whole and whole.lent:
+            shapes = updates
+        grads = read_gradients(updates, shapes)
+        call = Call(params, template_of(updates, params, shapes), extra_args)
+
+        if whole:
+            whole.visit.record(self, updates)
+            result, fields = self._take_whole(fields, grads, whole, call)
+            state = dataclasses.replace(whole, state=pack(fields))
+        else:
+            neighbours.check()
+            refusals.check_weighing(self, weight is not None, total_weight is not None, flush)
+            weight, total = map(refusals.checked_weight, (weight, total_weight), _WEIGHTS)
+            result, fields = self._take(fields, grads, weight, total, flush, call)
+            state = pack(fields)
+        if any(x is None for x in jax.tree.leaves(updates, is_leaf=lambda x: x is None)):
+            result = jax.tree.map(
+                lambda g, u: None if g is None else u, updates, result, is_leaf=lambda x: x is None
+            )
         return result, state
 
-    @functools.cached_property
-    def _jitted(self) -> Any:
-        # Outside `jit`, each gate would be compiled anew on every call.
-        return jax.jit(self._update, static_argnums=7, inline=True)
-
-    def _update(
-        self,
-        updates: Tree,
-        stored: WindowState,
-        params: Tree,
-        weight: jax.Array | None,
-        total_weight: jax.Array | None,
-        flush: jax.Array,
-        data: list[Any],
-        static: tuple[bool, Any, tuple[Any, ...]],
-    ) -> tuple[Tree, WindowState, tuple[jax.Array, jax.Array] | None]:
-        state, (whole, structure, fixed) = unpack(stored), static
-        extras = structure.unflatten(
-            f if x is None else x for x, f in zip(data, fixed, strict=True)
-        )
-        grads, like = read_gradients(updates, params, self.method.shapes(state.buffer, updates))
-        w = jnp.asarray(1 if weight is None else weight, state.weight.dtype)
-        declared = total_weight is not None and not self.method.rescales and self.method.sums
-
-        state = self.reopen(state, like)
-        if whole:
-            state, unit = self.open_whole(state, w)
-        else:
-            state = self.open(state, total_weight if declared else None)
-            unit = state.total
-
-        counted = jnp.array(True)
+    def _take(
+        self, state: Fields, grads: Tree, weight: Any, total: Any, flush: Any, call: Call
+    ) -> tuple[Tree, Fields]:
+        """One micro-gradient, from start to end."""
+        state = self.open(state, call.template, total=total)
+        w, kept = jnp.ones([], float) if weight is None else weight, jnp.array(True)
         if self.skip_nonfinite:
-            kept = all_finite(grads) | (w == 0)
+            kept = is_kept(grads, w)
             w = jnp.where(kept, w, 0)
-            state = state._replace(skipped=state.skipped + ~kept)
-            # The next micro-batch replaces a dropped one, unless the caller has fixed the window.
-            counted = kept | (total_weight is not None)
         if weight is not None or self.skip_nonfinite:
-            grads = zero_unless(w != 0, grads)
-        call = Call(params, like, extras)
-        buffer, optimizer = self.method.add(
-            state.buffer, state.stages.optimizer, grads, share(w, unit), call
-        )
-        state = state._replace(
-            buffer=buffer,
-            stages=state.stages._replace(optimizer=optimizer),
-            weight=state.weight + w,
-        )
+            grads = masked(w != 0, grads)
+        state = self._add(state, grads, w, call)
+        state, closing = self.count(state, w, kept, total is not None, flush)
+        if total is not None:
+            state = self.check_total(state, closing)
+        return self._close(state, closing, call, w)
 
-        if whole:
-            closing = w != 0
+    def _take_whole(
+        self, state: Fields, grads: Tree, whole: WholeBatch, call: Call
+    ) -> tuple[Tree, Fields]:
+        """A whole batch's mean gradient, which `make_step` has sent through optax's wrappers."""
+        if whole.lent:  # The mean was summed in this window's buffer, so there is nothing to add.
+            state = state._replace(buffer=grads, weight=jnp.ones_like(state.weight))
+            state = state._replace(unit=state.weight)
         else:
-            state = state._replace(micro_step=state.micro_step + counted)
-            closing = flush.astype(bool) | (state.micro_step >= state.length)
-        due = closing & (state.weight != 0)
-        sums = (jnp.where(due, state.weight, state.total), state.total) if declared else None
-        result, state = self.close(state, closing, call, w)
-        if any(map(is_none, jax.tree.leaves(updates, is_leaf=is_none))):
-            result = jax.tree.map(
-                lambda g, u: None if g is None else u, updates, result, is_leaf=is_none
-            )
-        return result, pack(state), sums
+            state = self.open(state, call.template, total=whole.weight)
+            state = self._add(state, grads, whole.weight, call)
+            state = state._replace(weight=state.weight + whole.weight)
+        state, call = self.record(state, call, whole.weight)
+        updates, stages = self.run(state, call)
+        state = self.closed(state, True, True)._replace(stages=stages)
+        return updates, state._replace(buffer=None) if whole.lent else state
 
-    def reopen(self, state: Fields, like: Tree) -> Fields:
-        """Starts the buffer afresh if the last call updated.
+    def open(self, state: Fields, template: Tree, *, unit: Any = None, total: Any = None) -> Fields:
+        """Readies the buffer for gradients, of which one of weight `unit` is added as it is."""
+        new = self.opened(state, unit=unit, total=total)
+        return new._replace(buffer=self.method.reopen(state, new, template))
 
-        Doing this at the close would overwrite a buffer that the updates are still to be read
-        from, and XLA would copy it on every micro-step.
-        """
-        buffer, optimizer = self.method.reopen(
-            state.updated, state.buffer, state.stages.optimizer, like
-        )
-        stages = state.stages._replace(optimizer=optimizer)
-        return state._replace(buffer=buffer, stages=stages, updated=jnp.zeros_like(state.updated))
-
-    def open(self, state: Fields, total: Scalar | None = None) -> Fields:
-        """Fixes the length and the total of a window that has no micro-batch yet."""
+    def opened(self, state: Fields, *, unit: Any = None, total: Any = None) -> Fields:
+        """The scalars of `open`. A window keeps the K, the total and the β that it opened with."""
         every = self.every(state.step) if callable(self.every) else self.every
         length = jnp.maximum(jnp.round(every), 1).astype(jnp.int32)
+        length = jnp.where(state.micro_step == 0, length, state.length)
         total = jnp.asarray(length if total is None else total, state.total.dtype)
-        fresh = state.micro_step == 0
+        total = jnp.where(state.pending | (total == 0), state.total, total)
+        if unit is None:
+            unit = jnp.where(state.pending, state.unit, total if self.method.kind in GATED else 1)
         return state._replace(
-            length=jnp.where(fresh, length, state.length),
-            total=jnp.where(fresh, total, state.total),
+            updated=jnp.zeros_like(state.updated),
+            length=length,
+            unit=jnp.where(unit == 0, state.unit, unit),
+            total=total,
+            gains=jnp.where(state.pending, state.gains, self.method.gains()),
         )
 
-    def open_whole(self, state: Fields, weight: jax.Array) -> tuple[Fields, jax.Array]:
-        """Prepares for a batch that ends the window. Also returns what to divide its weights by."""
-        fresh = (state.weight == 0) & (weight != 0)
-        total = jnp.where(fresh, weight, state.total)
-        if self.method.rescales:
-            return state._replace(total=total), total
-        # What is pending cannot be rescaled, so the batch takes the share that is left.
-        left = 1 - share(state.weight, total)
-        left = jnp.where(left > 0, left, 1 / jnp.maximum(state.length, 1))
-        return state._replace(total=total), weight / left
+    def _add(self, state: Fields, grads: Tree, weight: jax.Array, call: Call) -> Fields:
+        buffer, optimizer = self.method.add(
+            state.buffer, state.stages.optimizer, grads, weight / state.unit, call
+        )
+        return state._replace(buffer=buffer, stages=state.stages._replace(optimizer=optimizer))
 
-    def close(
+    def count(
+        self, state: Fields, weight: jax.Array, kept: jax.Array, declared: bool, flush: Any
+    ) -> tuple[Fields, jax.Array]:
+        """Counts a micro-batch that has been added or dropped. Also says if the window closes."""
+        # The next micro-batch replaces a dropped one, unless the caller has declared the total.
+        state = state._replace(
+            micro_step=state.micro_step + (kept | declared),
+            skipped=state.skipped + ~kept,
+            weight=state.weight + weight,
+        )
+        return state, jnp.asarray(flush, bool) | (state.micro_step >= state.length)
+
+    def check_total(self, state: Fields, closing: jax.Array) -> Fields:
+        if self.method.kind not in GATED:
+            return state
+        weight = jnp.where(closing & state.pending, state.weight, state.total)
+        return state._replace(step=refusals.check_totals_agree(state.step, weight, state.total))
+
+    def record(self, state: Fields, call: Call, weight: jax.Array) -> tuple[Fields, Call]:
+        """Counts the extra arguments at `weight`, and puts their means so far into the call."""
+        table, means = extras.record(state.extras, call.extras, weight)
+        return state._replace(extras=table), call._replace(extras=means)
+
+    def _close(
         self, state: Fields, closing: jax.Array, call: Call, weight: jax.Array
     ) -> tuple[Tree, Fields]:
-        """Ends the window if `closing`. `weight` is what `call.extras` count for."""
-        table, extras = _extras.record(state.extras, call.extras, weight)
-        gate = closing & (state.weight != 0)
-        updates, buffer, stages = self.method.close(
-            gate,
-            state.buffer,
-            state.stages,
-            share(state.total, state.weight),
-            call._replace(extras=extras),
-        )
-        micro_step, weight, table = zero_unless(~closing, (state.micro_step, state.weight, table))
-        return updates, state._replace(
-            micro_step=micro_step,
-            step=jnp.where(gate, optax.safe_increment(state.step), state.step),
-            updated=gate,
-            weight=weight,
-            extras=table,
-            buffer=buffer,
-            stages=stages,
+        state, call = self.record(state, call, weight)
+        gate = closing & state.pending
+
+        def update(buffer: Tree, stages: Stages) -> tuple[Tree, Stages]:
+            return self.run(state._replace(buffer=buffer, stages=stages), call)
+
+        buffer = state.buffer
+        if not is_traced(gate) and gate:
+            updates, stages = update(buffer, state.stages)
+            stages = cast_like(stages, state.stages)
+        elif self.is_cheap:
+            updates, stages = update(buffer, state.stages)
+            updates = masked(gate, updates)
+            stages = select(gate, cast_like(stages, state.stages), state.stages)
+        else:
+            keep = self.method.kind in GATED  # Their buffer is the next window's momentum.
+            updates, buffer, stages = updates_when(gate, update, buffer, state.stages, keep=keep)
+        return updates, self.closed(state._replace(buffer=buffer, stages=stages), closing, gate)
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.method.cheap and not self.method.after
+
+    def run(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
+        """The update of a full window."""
+        grads = self.method.gradient(state, call.template)
+        updates, stages = self.method.update(grads, state.stages, call)
+        return leave_integers(updates, call.template), stages
+
+    def closed(self, state: Fields, closing: Gate, updated: Gate) -> Fields:
+        """The scalars after a call that may have ended the window, and may have updated."""
+        return state.emptied(closing)._replace(
+            step=jnp.where(updated, optax.safe_increment(state.step), state.step),
+            updated=jnp.asarray(updated),
+            buffer=None if self.method.kind is Kind.LAZY else state.buffer,
         )
 
-    def require_sums(self, feature: str) -> None:
-        if not self.method.sums:
-            raise ValueError(
-                f"{self.method.name} runs its optimizer on each micro-gradient, so it cannot take "
-                f"{feature}. Use `accumax.accumulate` or a gated method."
-            )
 
-    def _check_call(
-        self, weight: Any, total_weight: Any, flush: Any, extras: dict[str, Any]
-    ) -> None:
-        _checks.check_weight("weight", weight)
-        _checks.check_weight("total_weight", total_weight)
-        for name in {"value_fn", "grad_fn", "obj_fn"} & extras.keys():
-            raise ValueError(
-                f"`{name}=` would see one micro-batch, so a line search, Sophia or "
-                "`optax.contrib.sam(opaque_mode=True)` cannot be accumulated. Run it unwrapped, on "
-                "a loss or gradient function that uses `optax.microbatch`."
-            )
-        if flush is WHOLE:
-            return self.require_sums("a whole batch at once from inside an optax wrapper")
-        if np.ndim(flush):
-            raise ValueError(f"`flush` must be one boolean, but has shape {np.shape(flush)}.")
-        if weight is not None:
-            self.require_sums("`weight=`")
-        if self.method.rescales or not self.method.sums:
-            return
-        if total_weight is None and (weight is not None or _checks.is_traced(flush) or flush):
-            raise ValueError(
-                f"{self.method.name} cannot rescale a window afterwards, so with `weight=` or "
-                "`flush=` it needs `total_weight=`, the sum of the window's weights, on every call "
-                "of that window. `accumax.accumulate` and `accumax.make_step` need no total."
-            )
-        if total_weight is not None and self.skip_nonfinite:
-            raise ValueError(
-                f"{self.method.name} cannot correct `total_weight=` after `skip_nonfinite` drops a "
-                "micro-gradient. Use `accumax.make_step` or `accumax.accumulate`, which can."
-            )
+_WEIGHTS = "weight", "total_weight"

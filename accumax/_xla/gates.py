@@ -9,30 +9,27 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from accumax._trees import Tree, cast_like, vary, varying_axes
+from accumax._trees import Tree, cast_like, is_traced
+from accumax._xla.sharding import typed_like, vary, varying_axes
+from accumax._xla.switch import is_plain
 
-Body = Callable[[Tree], Tree]
-
-
-def when(gate: jax.Array, body: Body, carry: Tree) -> Tree:
-    """`body(carry)` if `gate`, else `carry`. No fusion crosses its boundary, so it is one pass."""
-    return _gated(_branch, gate, body, carry)
+Gate = jax.Array | bool
 
 
-def loop_when(gate: jax.Array, body: Body, carry: Tree) -> Tree:
-    """`when` as a loop of zero or one trips, in which temporaries can reuse the carry's memory."""
-    return _gated(_loop, gate, body, carry)
+def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = False) -> Tree:
+    """`body(carry)` if `gate`, else `carry`. Outside `jit`, this is Python's own `if`.
 
-
-def _gated(control: Callable[..., Any], gate: jax.Array, body: Body, carry: Tree) -> Tree:
-    """Traces `body` so that it returns the types that it takes, and hands it to `control`."""
+    With `loop`, the gate is a one-trip loop. Use that where `body` overwrites large arrays with
+    elementwise results. It cannot be used around a backward pass that adds to refs.
+    """
+    if not is_traced(gate):
+        return typed_like(body(carry), carry) if gate else carry
     leaves, structure = jax.tree.flatten(carry)
-    leaves = cast_like(leaves, leaves)
+    leaves = cast_like(leaves, leaves)  # A weak type would not survive the body.
 
-    def flat_body(old: list[jax.Array]) -> list[jax.Array]:
-        before = jax.tree.unflatten(structure, old)
-        new = jax.tree.leaves(cast_like(body(before), before))
-        return [vary(n, varying_axes(o)) for n, o in zip(new, old, strict=True)]
+    def flat_body(leaves: list[jax.Array]) -> list[jax.Array]:
+        old = jax.tree.unflatten(structure, leaves)
+        return jax.tree.leaves(typed_like(body(old), old))
 
     # Under shard_map the carry must already vary wherever the result will.
     while True:
@@ -45,27 +42,57 @@ def _gated(control: Callable[..., Any], gate: jax.Array, body: Body, carry: Tree
     def run(constants: list[Any], leaves: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
 
+    control = _branch if is_plain() or not loop else _loop
     return jax.tree.unflatten(structure, control(run, gate, list(traced.consts), leaves))
 
 
-def _branch(run: Callable[..., Any], gate: jax.Array, constants: Any, leaves: Any) -> Any:
+def masked(gate: Gate, tree: Tree) -> Tree:
+    """`tree` if `gate`, else exact zeros, for a tree as large as the parameters.
+
+    The zero is hidden behind a barrier. XLA's GPU compiler would otherwise take it from an array of
+    zeros that the backward pass has started a gradient at, and keep that array alive.
+    """
+    if not is_traced(gate):
+        return tree if gate else jax.tree.map(jnp.zeros_like, tree)
+    zero = lax.optimization_barrier(jnp.zeros([], jnp.float32))
+    return jax.tree.map(lambda x: jnp.where(gate, x, zero.astype(x.dtype)), tree)
+
+
+def _branch(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> Any:
     return lax.cond(gate, lambda leaves: run(constants, leaves), lambda leaves: leaves, leaves)
 
 
-def _loop(run: Callable[..., Any], gate: jax.Array, constants: Any, leaves: Any) -> Any:
-    # A flag, not a counter: XLA then sees that there is at most one trip, and does not hoist work
-    # such as weight decay out of the loop.
+def _loop(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> Any:
+    """The one-trip loop: a `while` that runs once or not at all, in place of a `cond`.
+
+    A loop's results must lie where its operands lay. A `cond` promises nothing of the kind, and
+    XLA's GPU compiler copies the whole carry at one.
+    """
+
+    # The loop ends on a flag, not on a counter. XLA then sees that there is at most one trip, and
+    # does not move work such as weight decay ahead of the loop, where it would always run.
     def trip(constants: Any, carry: Any) -> Any:
-        return jnp.zeros_like(carry[0]), run(constants, carry[1])
+        _, marks, leaves = carry
+        marks = _unfusable(marks)
+        return marks[0] < 0, marks, run(constants, leaves)
 
     # A loop has no reverse derivative, so it borrows the branch's. The constants are arguments,
     # since a custom rule cannot differentiate what it closes over.
     @jax.custom_jvp
     def loop(gate: jax.Array, constants: Any, leaves: Any) -> Any:
-        return lax.while_loop(lambda c: c[0], partial(trip, constants), (gate, leaves))[1]
+        start = gate, jnp.stack([gate, gate]).astype(jnp.int32), leaves
+        return lax.while_loop(lambda carry: carry[0], partial(trip, constants), start)[2]
 
     loop.defjvp(lambda *args: _sparse_jvp(partial(_branch, run), *args), symbolic_zeros=True)
     return loop(gate, constants, leaves)
+
+
+def _unfusable(marks: jax.Array) -> jax.Array:
+    """Sorts two numbers, which no fused kernel can do.
+
+    On a CPU, XLA would otherwise compile a whole loop as one kernel, slowly and for one thread.
+    """
+    return jnp.sort(marks)
 
 
 def _sparse_jvp(fn: Callable[..., Any], primals: Tree, tangents: Tree) -> Any:

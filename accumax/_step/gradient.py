@@ -1,0 +1,99 @@
+"""The big batch's gradient, for a training loop that makes its own updates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from accumax._step import models
+from accumax._step.explicit import per_device
+from accumax._step.objective import Inputs, Objective
+from accumax._step.replicas import AxisName
+from accumax._step.sweep import ACCUMULATOR, Sweep
+from accumax._trees import Tree, all_finite, is_inexact, is_number, ratio, scaled, zero_buffer
+from accumax._window.refusals import check_count
+from accumax._xla.eager import compiled_when_eager
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    micro_batch_size: int,
+    weight_fn: Callable[[Tree], Any] | None = None,
+    has_aux: bool = False,
+    has_state: bool = False,
+    reduce_aux: Tree = None,
+    batch_axis: Tree = 0,
+    per_example: Callable[[Tree], Tree] | None = None,
+    axis_name: AxisName | None = None,
+    skip_nonfinite: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
+    """`jax.value_and_grad` of a mean loss, in the memory of a micro-batch.
+
+        loss, grads = fn(params, batch, *args, **kwargs)
+        (loss, aux), grads = fn(...)  # has_aux
+        scale, finite, loss, grads = fn(..., loss_scale=scale)  # Flax's DynamicScale
+
+    The value has the form that `loss_fn` returns, with a tree of means added up. The options and the
+    keywords `key=`, `model_state=` and `loss_scale=` are those of `make_step`, and `skip_nonfinite`
+    is that of `accumulate`. Under a loss scale, the gradients come back unscaled and in float32. A
+    batch of no weight gives a NaN loss and zero gradients.
+
+    `params` may be a whole model. An NNX module gives what `nnx.value_and_grad` gives, and its
+    random streams and statistics advance with each micro-batch. An Equinox model gives what
+    `eqx.filter_value_and_grad` gives. In any other tree, integer leaves get zeros.
+
+    Example:
+        >>> import accumax, jax.numpy as jnp
+        >>> fn = accumax.value_and_grad(lambda w, x: jnp.mean(w * x), micro_batch_size=2)
+        >>> print(*fn(2.0, jnp.array([2.0, 4.0, 1.0, 5.0])))
+        6.0 3.0
+    """
+    check_count("micro_batch_size", micro_batch_size)
+    objective = Objective(
+        loss_fn, weight_fn, has_aux, has_state, reduce_aux, batch_axis, per_example, axis_name
+    )
+
+    def sweep(objective: Objective, inputs: Inputs, size: int, params: Tree, _: None) -> Tree:
+        buffer = zero_buffer(jax.tree.map(lambda p: p if is_inexact(p) else None, params))
+        sweep = Sweep(objective, params, inputs, size, buffer)
+        sums = sweep.run(ACCUMULATOR, buffer, skips=skip_nonfinite)
+        grads = scaled(ratio(sweep.unit, sums.weight), sums.buffer)
+        if inputs.loss_scale is None:
+            grads = jax.tree.map(lambda p, g: g if g is None else g.astype(p.dtype), params, grads)
+            return sums.metrics, sums.model_state, grads, ()
+        finite = ~sweep.replicas.any(~all_finite(grads))
+        scale = inputs.next_scale(finite & (sums.skipped == 0))
+        return sums.metrics, sums.model_state, grads, () if scale is None else (scale, finite)
+
+    @compiled_when_eager
+    def run(objective: Objective, inputs: Inputs, params: Tree) -> Tree:
+        if skip_nonfinite:
+            return sweep(objective, inputs, int(micro_batch_size), params, None)
+        return per_device(sweep, objective, inputs, int(micro_batch_size), params, None)
+
+    def fn(params: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        inputs, pure, module = Inputs.of(batch, args, kwargs), objective, None
+        if models.is_nnx(params):
+            module, (pure, params, rest) = params, models.split_nnx(objective, params)
+            inputs = inputs._replace(model_state=rest)
+        arrays, rebuild = models.arrays_of(params)
+        metrics, model_state, grads, scaling = run(pure.of_converted(rebuild), inputs, arrays)
+        if module is not None and pure.has_state:
+            models.update_nnx(module, model_state)
+        if not models.is_equinox(params):
+            grads = jax.tree.map(_zeros_if_missing, arrays, grads)
+
+        value = metrics["loss"]
+        if has_aux:
+            value = value, (metrics["aux"], model_state) if has_state else metrics["aux"]
+        elif has_state:
+            value = value, model_state
+        return *scaling, value, grads
+
+    return fn
+
+
+def _zeros_if_missing(param: jax.Array, grad: jax.Array | None) -> jax.Array | None:
+    return jnp.zeros_like(param) if grad is None and is_number(param) else grad

@@ -1,0 +1,43 @@
+"""How `make_step` reaches a window that stands inside optax's wrappers.
+
+A wrapper may drop extra arguments, but it always passes state on. So the step puts a `WholeBatch`
+in the place of each window's state, and the window then takes that one call as a whole batch.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from accumax._trees import Tree
+from accumax._window.method import LINEAR
+from accumax._window.state import WindowState
+
+
+@dataclasses.dataclass(eq=False)
+class Visit:
+    """What a window has been given, for the step to check afterwards."""
+
+    skips: bool  # Whether the step drops non-finite micro-gradients itself.
+    grads: list[Any] | None = None
+
+    def record(self, window: Any, grads: Tree) -> None:
+        if window.method.kind not in LINEAR or (window.skip_nonfinite and not self.skips):
+            needs = "`skip_nonfinite`" if window.skip_nonfinite else window.method.name
+            raise ValueError(
+                f"{needs} needs each micro-gradient, but inside an optax wrapper, or with a loss "
+                "scale, it would see only their mean. Give `make_step` the accumax transformation "
+                "itself: join its neighbours with `accumax.chain(...)`, and move any other wrapper "
+                "inside, as in `accumax.accumulate(wrapper(optimizer), every)`."
+            )
+        self.grads = jax.tree.leaves(grads)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WholeBatch:
+    state: WindowState
+    weight: jax.Array
+    # Whether the step has taken the window's buffer to sum the gradient in.
+    lent: bool = dataclasses.field(metadata={"static": True})
+    visit: Visit = dataclasses.field(metadata={"static": True})
