@@ -11,8 +11,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
+from flax import traverse_util
 
+import accumax
 from accumax.slm.errors import UserError
 from accumax.slm.train.settings import format_bytes
 
@@ -85,24 +88,39 @@ def _remove_stale(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def restore(folder: Path, step: int, shapes: Any) -> Any:
-    """The parameters and the optimizer's state, as `shapes` describes the two."""
+def restore(folder: Path, step: int, shapes: Any, tx: optax.GradientTransformation) -> Any:
+    """The parameters and the state of `tx`, as `shapes` describes the two."""
     path, named = folder / str(step), _named(shapes)
     with _damage_reported(path):
-        stored = _stored_shapes(path)
+        stored = _stored_shapes(path, next(iter(named.values())).sharding)
+        if _CHECKSUMS not in stored:
+            return _upgraded(_read(path, stored), shapes, tx)
         arrays = _read(path, named)
-        if _CHECKSUMS in stored:
-            sharding = next(iter(named.values())).sharding
-            shape = jax.ShapeDtypeStruct((len(named),), np.uint32, sharding=sharding)
-            wrong = np.asarray(_read(path, {_CHECKSUMS: shape})[_CHECKSUMS]) != _checksums(arrays)
-            if wrong.any():
-                raise _Damage(f"{sorted(named)[wrong.argmax()]} is not what was saved")
-    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in named])
+        saved = np.asarray(_read(path, {_CHECKSUMS: stored[_CHECKSUMS]})[_CHECKSUMS])
+        if (wrong := saved != _checksums(arrays)).any():
+            raise _Damage(f"{sorted(named)[wrong.argmax()]} is not what was saved")
+    return _filled(shapes, arrays)
 
 
-def _stored_shapes(path: Path) -> dict[str, Any]:
+def _filled(shapes: Any, arrays: dict[str, Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in _named(shapes)])
+
+
+def _upgraded(arrays: dict[str, Any], shapes: Any, tx: optax.GradientTransformation) -> Any:
+    """From a checkpoint of format 1. With no checksums, only weights that cannot be show damage."""
+    (params,) = _filled(shapes[:1], arrays)
+    for name, weight in _named((params,)).items():
+        if not (np.asarray(weight).any() and _is_finite(weight)):
+            raise _Damage(f"{name} is not what was saved")
+    stored = traverse_util.unflatten_dict(arrays, sep=".")["1"]
+    shardings = jax.tree.map(lambda x: x.sharding, shapes[1])
+    return params, jax.device_put(accumax.upgrade(tx, stored, params), shardings)
+
+
+def _stored_shapes(path: Path, sharding: jax.sharding.Sharding) -> dict[str, Any]:
     with _checkpointer() as checkpointer:
-        return dict(checkpointer.metadata(path.absolute()).item_metadata.tree)
+        stored = checkpointer.metadata(path.absolute()).item_metadata.tree
+    return {k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for k, x in stored.items()}
 
 
 def _read(path: Path, named: dict[str, Any]) -> dict[str, Any]:

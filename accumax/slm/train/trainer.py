@@ -85,7 +85,7 @@ def _start(
     """Loads the arrays. Only when all has been found whole does it change the folder."""
     machine.release_memory()
     if done:
-        arrays = checkpoints.restore(folder.checkpoints, done, job.engine.shapes)
+        arrays = checkpoints.restore(folder.checkpoints, done, job.engine.shapes, job.engine.tx)
         lost = "" if history else f" {folder.metrics} has no earlier losses."
         console.print(f"Resuming after step {done}.{lost}")
     else:
