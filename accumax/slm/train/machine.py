@@ -49,7 +49,6 @@ def device_bytes(devices: int) -> int:
 
 def release_memory() -> None:
     """Hands freed memory back to the system. glibc would keep some hundred MB after compiling."""
-    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -62,5 +61,6 @@ def peak_bytes() -> int:
 
 
 def resident_bytes() -> int:
+    gc.collect()
     release_memory()
     return psutil.Process().memory_info().rss

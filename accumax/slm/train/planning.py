@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import math
 
 import jax
@@ -91,6 +92,7 @@ def _fit(description: Description, settings: Settings, masked: bool, budget: int
         # Each compiled step that is kept takes memory of its own.
         candidate = engine(rank, remat)
         jax.clear_caches()
+        gc.collect()
         machine.release_memory()
         if candidate.compiled.memory_analysis() is None:
             raise UserError(
