@@ -19,6 +19,10 @@ SECTIONS = {
     "nnx": wide.nnx_optimizer,
     "precision": trainer.precision,
     "trainer": trainer.training,
+    "chats": trainer.chats,
+    "lora": trainer.lora,
+    "long-contexts": trainer.long_contexts,
+    "prime-vocabulary": trainer.prime_vocabulary,
     "inference": trainer.inference,
     "anchor": accuracy.patterns,
     "anchor-lm": accuracy.language_model,
@@ -26,11 +30,13 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
-parser.add_argument("--torch-python", help="a Python with torch and transformers, if not this one")
+parser.add_argument("--torch-python", help="another Python, with torch, transformers and peft")
+parser.add_argument("--rounds", type=int, default=trainer.ROUNDS, help="of the trainer's runs")
 arguments = parser.parse_args()
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no section is called {', '.join(unknown)}")
 trainer.TORCH_PYTHON = arguments.torch_python or trainer.TORCH_PYTHON
+trainer.ROUNDS = arguments.rounds
 
 print(
     f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "

@@ -1,9 +1,11 @@
 """LoRA: small trainable pairs beside a frozen model's matrices, and the adapter that peft loads."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -29,6 +31,14 @@ def split(llama: Llama) -> tuple[nnx.GraphDef[Llama], Any, Any]:
     kind = nnx.LoRAParam if llama.layers.adapters else nnx.Param
     graph, trained, frozen = nnx.split(llama, kind, ...)  # type: ignore[misc]
     return graph, trained, frozen
+
+
+def digest(frozen: Any) -> str | None:
+    """Of the frozen weights, which no checkpoint holds. `None` if there are none."""
+    leaves, hasher = jax.tree.leaves(frozen), hashlib.sha256()
+    for leaf in leaves:
+        hasher.update(np.asarray(leaf).ravel().view(np.uint8).data)
+    return hasher.hexdigest() if leaves else None
 
 
 def save_adapter(llama: Llama, base: str, folder: Path) -> None:

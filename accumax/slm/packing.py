@@ -30,6 +30,13 @@ class Batch(NamedTuple):
     layout: Layout | None = None
 
 
+class Lengths(NamedTuple):
+    """Of a corpus's examples, in tokens."""
+
+    mean: int
+    longest: int
+
+
 def pack(examples: Batch, widths: Sequence[int]) -> Batch:
     """The examples, one a row, packed into rows that have the same summed loss.
 
@@ -37,7 +44,7 @@ def pack(examples: Batch, widths: Sequence[int]) -> Batch:
     holds the longest. An opening that all have in common and that does not count, such as a system
     prompt, stands once in each row. The number of rows stays the same, so the last ones are empty.
     """
-    ends = lengths(examples)
+    ends = (examples.counted * np.arange(1, examples.counted.shape[1] + 1)).max(1)
     width = next(width for width in widths if width >= ends.max())
     shared = _shared_opening(examples)
     inputs, targets, positions = np.zeros((3, len(ends), width), np.int32)
@@ -53,11 +60,6 @@ def pack(examples: Batch, widths: Sequence[int]) -> Batch:
             positions[here], segments[here] = np.arange(start, stop), segment
             at += stop - start
     return Batch(inputs, targets, counted, Layout(positions, segments))
-
-
-def lengths(examples: Batch) -> np.ndarray:
-    """Each example's inputs up to its last target that counts."""
-    return (examples.counted * np.arange(1, examples.counted.shape[1] + 1)).max(1)
 
 
 def row_widths(wanted: int, longest: int) -> list[int]:

@@ -17,7 +17,7 @@ from slm_support import CHATS, TEXT, TINY, chat, metrics, saved_model, write
 
 from accumax.slm.errors import UserError
 from accumax.slm.train import machine
-from accumax.slm.train.engine import Engine
+from accumax.slm.train.engine import Engine, Workload
 from accumax.slm.train.job import describe
 from accumax.slm.train.planning import plan
 from accumax.slm.train.settings import Settings
@@ -100,13 +100,13 @@ def test_a_budget_picks_the_fewest_passes_and_rematerialises_last(monkeypatch):
     """On an accelerator, where the budget is the step's alone. Here a step is a formula."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
-    monkeypatch.setattr(Engine, "compiled", SimpleNamespace(memory_analysis=lambda: "known"))
+    monkeypatch.setattr(Engine, "compiled", {128: SimpleNamespace(memory_analysis=lambda: "known")})
     cost = property(lambda e: e.micro_batch_size * (10 if e.settings.remat else 100))
     monkeypatch.setattr(Engine, "step_bytes", cost)
 
     def planned(budget):
         settings = Settings.of(batch_size=32, max_memory=budget)  # 8 on each device.
-        engine = plan(describe(settings), settings, masked=False)
+        engine = plan(describe(settings), Workload(describe(settings).config), settings)
         return engine.micro_batch_size, engine.settings.remat
 
     assert [planned(n) for n in (800, 799, 100, 99)] == [
@@ -115,7 +115,7 @@ def test_a_budget_picks_the_fewest_passes_and_rematerialises_last(monkeypatch):
         (1, False),
         (8, True),
     ]
-    monkeypatch.setattr(Engine, "compiled", SimpleNamespace(memory_analysis=lambda: None))
+    monkeypatch.setattr(Engine, "compiled", {128: SimpleNamespace(memory_analysis=lambda: None)})
     with pytest.raises(UserError, match="does not tell"):
         planned(800)
 
@@ -191,6 +191,7 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path):
         ("--method gated-sgd --clip 1", "cannot --clip"),
         ("--max-memory lots", "such as 2.5GB"),
         ("--learning-rate nan", "--learning-rate"),
+        ("--lora 16", "name one with --from"),
         ("--from .", "no config.json"),
         ("--out .", "already exists"),
         ("--resume .", "no readable run.json"),

@@ -1,5 +1,6 @@
 """The command line's options. Each command imports what it needs, so that `--help` is quick."""
 
+import dataclasses
 import json
 import math
 import os
@@ -46,19 +47,35 @@ Model = Annotated[str, Argument(help="A Hugging Face name or folder, or a run's 
 Out = Annotated[Path | None, Option(help="A new folder.", show_default="under runs/")]
 Source = Annotated[
     str | None,
-    Option("--from", metavar="MODEL", help="Fine-tune this Llama model: a name or folder."),
+    Option("--from", metavar="MODEL", help="Fine-tune this Llama or Qwen model: a name or folder."),
+]
+Lora = Annotated[
+    int | None,
+    Option(
+        metavar="RANK", help="Freeze the --from model and train adapters of this rank, as in 16."
+    ),
 ]
 Steps = Annotated[int | None, _number("Updates.", "500; 100 with --from")]
 Epochs = Annotated[float | None, Option(help="Passes over the data, in place of --steps.")]
 BatchSize = Annotated[int | None, _number("Examples per update.", "16; 8 with --from")]
 MicroBatchSize = Annotated[
-    int | None, _number("Examples at a time on a device.", "a quarter of the batch; 1 with --from")
+    int | None,
+    _number(
+        "Examples at a time on a device.",
+        "a quarter of the batch; with --from, as many as fill 256 or 512 tokens",
+    ),
 ]
 MaxMemory = Annotated[
     str | None, Option(metavar="SIZE", help="Pick the largest micro-batch that fits, as in 2.5GB.")
 ]
-Context = Annotated[int | None, _number("Tokens per example.", "128; 256 with --from")]
-Rate = Annotated[float | None, _number("The peak rate.", "3e-3; 1e-4 with --from; more for SGD")]
+Context = Annotated[
+    int | None,
+    _number("Tokens per example.", "128; with --from, 256 for text and 2048 for a conversation"),
+]
+Rate = Annotated[
+    float | None,
+    _number("The peak rate.", "3e-3; 1e-4 with --from; 1e-3 with --lora; more for SGD"),
+]
 Decay = Annotated[float | None, _number("For AdamW and Muon.", "0.1")]
 Clip = Annotated[float | None, _number("The gradient's largest norm; 0 for none.", "1 for Adam")]
 Precision = Annotated[str | None, _number("Of products: auto, float32 or bfloat16.", "auto")]
@@ -81,7 +98,7 @@ def _settings(context: typer.Context, **changes: Any) -> Settings:
 
         # A model that was trained from scratch has fewer positions than the default.
         positions = Description.read(settings.source).config.max_position_embeddings
-        return Settings.of(**options | {"context": min(settings.context, positions)})
+        return dataclasses.replace(settings, context=min(settings.context, positions))
     return settings
 
 
@@ -91,6 +108,7 @@ def train(
     files: Files = None,
     out: Out = None,
     source: Source = None,
+    lora: Lora = None,
     method: Annotated[str | None, _number(f"One of {', '.join(METHODS)}.", METHODS[0])] = None,
     validation: Validation = None,
     columns: Columns = None,
@@ -140,6 +158,7 @@ def compare(
     files: Files = None,
     out: Out = None,
     source: Source = None,
+    lora: Lora = None,
     method: Annotated[
         list[str] | None,
         _number(

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import itertools
+import statistics
 import time
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def preview(settings: Settings, console: Console) -> None:
         machine.release_memory()
 
         tokenizer = Tokenizer(job.description)
-        inputs, targets, counted = (x[0] for x in job.batch(0))
+        inputs, targets, counted = (x[0] for x in job.examples(0)[:3])
         length = counted.nonzero()[0][-1] + 1
         pairs = [(inputs[0], False), *zip(targets[:length], counted, strict=False)]
         example, ids, shown = Text(), [], 0
@@ -55,12 +56,15 @@ def _seconds_per_step(job: Job) -> float:
     if engine.k > 4:
         shorter = 4 * engine.micro_batch_size * engine.devices
         settings = dataclasses.replace(job.settings, batch_size=shorter, examples=None)
-        engine = Engine(job.description.config, settings, job.corpus.conversations > 0)
-    step, batch = engine.compiled, dataclasses.replace(job, engine=engine).batch(0)
+        engine = Engine(engine.workload, settings)
+    _ = engine.compiled
+    job, whole = dataclasses.replace(job, engine=engine), job.engine
     machine.release_memory()
-    carry, times = engine.start(job.first_model()), []
-    for _ in range(3):
+    carry, times = engine.start(job.first_params()), []
+    for step in range(3):
+        # Packed batches differ in size. A short run has fewer than three.
+        batch = job.batch(min(step, job.settings.steps - 1))
         started = time.perf_counter()
-        carry = jax.block_until_ready(step(*carry, batch))[:2]
+        carry = jax.block_until_ready(engine.update(carry[0], carry[1], batch, job.frozen))[:2]
         times.append(time.perf_counter() - started)
-    return min(times) * job.engine.rows / engine.rows
+    return statistics.median(times) * whole.rows / engine.rows

@@ -15,6 +15,7 @@ from accumax.slm.errors import UserError
 from accumax.slm.train.engine import data_sharding
 from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.job import check_context, read_data
+from accumax.slm.train.settings import CHAT_CONTEXT
 
 
 def sample(model: str, prompt: str, **options: Any) -> str:
@@ -30,9 +31,10 @@ def score(model: str, source: Source, context: int | None, console: Console) -> 
     """The float32 loss over every token of the files, in windows of `context`."""
     description = Description.read(model)
     config = description.config
+    chat_context = context or CHAT_CONTEXT
     context = context or min(config.max_position_embeddings, 1024)
     check_context(context, config)
-    with read_data([source], description, context, None, console) as (corpus,):
+    with read_data([source], description, context, chat_context, None, console) as (corpus,):
         examples = range(corpus.count(partial=True))
         if not examples:
             remedy = corpus.describe_cuts() or "Give more text."

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +16,7 @@ from accumax.slm.data.encoding import Group, encode
 from accumax.slm.data.files import Source
 from accumax.slm.data.tokenizer import is_bytes
 from accumax.slm.description import Description
-
-
-class Batch(NamedTuple):
-    """`[examples, context]` each. Only the targets where `counted` is true are in the loss."""
-
-    inputs: Any  # NumPy's arrays here, JAX's inside the step.
-    targets: Any
-    counted: Any
+from accumax.slm.packing import Batch, Lengths
 
 
 class Store:
@@ -45,10 +38,13 @@ class Store:
 
 
 class Corpus(contextlib.AbstractContextManager["Corpus"]):
-    """Examples of up to `context + 1` tokens: the conversations, then the text cut in windows."""
+    """Its examples are the conversations, then the text cut in windows.
 
-    def __init__(self, context: int, folder: Path | None = None) -> None:
-        self.context = context
+    A window has `context + 1` tokens, and a conversation up to `chat_context + 1`.
+    """
+
+    def __init__(self, context: int, chat_context: int, folder: Path | None = None) -> None:
+        self.context, self.chat_context, self._longest_chat = context, chat_context, 0
         self.cuts: collections.Counter[str] = collections.Counter()
         self.content_digest = ""  # Of the data before it was tokenized.
         self.text, self._chats = Store(folder, "<i4"), Store(folder, "<i4")
@@ -59,6 +55,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         self.text.append(group.text)
         for chat in group.chats:
             self._chats.append(chat)
+            self._longest_chat = max(self._longest_chat, len(chat))
             self._ends.append([self._chats.size])
         self.cuts += group.cuts
         self.content_digest = group.digest
@@ -75,6 +72,14 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
     @property
     def conversations(self) -> int:
         return self._ends.size - 1
+
+    @property
+    def lengths(self) -> Lengths:
+        """Of the examples' inputs, which leave out the last token."""
+        longest = max(self._longest_chat - 1, self.context * bool(self.text.size))
+        return Lengths(
+            max((self.tokens - self.conversations) // self.count(partial=True), 1), longest
+        )
 
     @property
     def token_digest(self) -> str:
@@ -97,7 +102,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
 
     def batch(self, indices: Iterable[int], rows: int) -> Batch:
         """The examples at `indices`, padded to `rows` with examples that count for nothing."""
-        stored = np.full((rows, self.context + 1), ~0, np.int32)
+        stored = np.full((rows, self.lengths.longest + 1), ~0, np.int32)
         for row, tokens in zip(stored, map(self.example, indices), strict=False):
             row[: len(tokens)] = tokens
         ids = np.where(stored < 0, ~stored, stored)
@@ -108,7 +113,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         cuts, sentences = self.cuts, []
         if cuts["truncated"] or cuts["dropped"]:
             sentences.append(
-                f"At a context of {self.context}, {cuts['truncated']} conversations were "
+                f"At a context of {self.chat_context}, {cuts['truncated']} conversations were "
                 f"truncated, losing {'over ' * bool(cuts['uncounted'])}{cuts['tokens']} assistant "
                 f"tokens, and {cuts['dropped']} were dropped with none left. Raise --context to "
                 "keep them."
@@ -125,15 +130,20 @@ def read_corpora(
     context: int,
     folder: Path | None = None,
     on_progress: Callable[[int], None] = lambda tokens: None,
+    chat_context: int | None = None,
 ) -> Iterator[list[Corpus]]:
-    """A corpus for each source, with its tokens in temporary files in `folder`."""
+    """A corpus for each source, with its tokens in temporary files in `folder`.
+
+    Conversations are cut at `chat_context`, or else at `context`.
+    """
+    chat_context = chat_context or context
     imports = {name for source in sources for name in source.libraries()}
     imports |= set() if is_bytes(description) else {"transformers"}
     is_heavy = bool(imports - sys.modules.keys())  # What is here already costs nothing more.
-    arguments = sources, description, context
+    arguments = sources, description, chat_context
     groups: Any = run_apart(encode, *arguments) if is_heavy else encode(*arguments)
     with contextlib.ExitStack() as stack:
-        corpora = [stack.enter_context(Corpus(context, folder)) for _ in sources]
+        corpora = [stack.enter_context(Corpus(context, chat_context, folder)) for _ in sources]
         with contextlib.closing(groups):
             for group in groups:
                 corpora[group.source].add(group)

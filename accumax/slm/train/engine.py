@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,34 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import accumax
+from accumax.slm import lora, packing
 from accumax.slm.config import Config
-from accumax.slm.data.corpus import Batch
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
+from accumax.slm.packing import Batch, Lengths
 from accumax.slm.train import methods
 from accumax.slm.train.settings import SEE_THE_MEAN, Settings
 
 
+class Workload(NamedTuple):
+    """What shapes a step, besides the settings.
+
+    Attributes:
+        config: The model's shape.
+        lengths: Of the examples, if there are conversations among them. They are then packed.
+        stored_dtypes: Of each weight, if they are frozen and so stay as they are stored.
+    """
+
+    config: Config
+    lengths: Lengths | None = None
+    stored_dtypes: dict[str, Any] | None = None
+
+
 def summed_loss(llama: Llama, batch: Batch, compute: Compute) -> jax.Array:
-    return llama.token_losses(batch.inputs, batch.targets, compute).sum(where=batch.counted)
+    # Nearly all of an unpacked batch counts, so the output layer would have nothing to skip.
+    counted = None if batch.layout is None else batch.counted
+    losses = llama.token_losses(batch.inputs, batch.targets, compute, counted, batch.layout)
+    return losses.sum(where=batch.counted)
 
 
 def data_sharding(devices: int) -> NamedSharding:
@@ -35,70 +53,115 @@ def divide(settings: Settings) -> tuple[int, int]:
     return devices, math.ceil(settings.batch_size / devices)
 
 
-class Engine:
-    """One jitted, donated `make_step`. `masked` says that some targets do not count."""
+def total_bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
-    def __init__(self, config: Config, settings: Settings, masked: bool) -> None:
-        if masked and settings.method == "lazy":
+
+class Engine:
+    """A jitted, donated `make_step` for each width that a batch can have.
+
+    A micro-batch of text is `micro_batch_size` windows. One of conversations is a single packed
+    row, with room for that many of average length.
+    """
+
+    def __init__(self, workload: Workload, settings: Settings) -> None:
+        self.workload, self.settings = workload, settings
+        self.packs = workload.lengths is not None
+        if self.packs and settings.method == "lazy":
             raise UserError("--method lazy cannot weigh conversations by tokens. Use gated-adamw.")
-        self.settings = settings
         self.devices, share = divide(settings)
         self.rows = share * self.devices  # Rows past the batch size are padding.
         self.micro_batch_size = min(settings.micro_batch_size or share, share)
         self.k = math.ceil(share / self.micro_batch_size)
-        self.compute = Compute(settings.precision, settings.remat)
+        self.widths = [settings.context]
+        if workload.lengths:
+            mean, longest = workload.lengths
+            self.widths = packing.row_widths(self.micro_batch_size * mean, longest)
         self.tx = methods.optimizer(settings, self.k)
         self.sharding = data_sharding(self.devices)
         self.replicated = self.sharding.update(spec=PartitionSpec())
 
-        shell = nnx.eval_shape(lambda: Llama(config, lambda _, shape: jnp.zeros(shape)))
-        self.graph, params = nnx.split(shell)
-        self.shapes = jax.tree.map(
+        self.graph, params, frozen = lora.split(nnx.eval_shape(self._blank_model))
+        self.shapes, self.frozen_shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.replicated),
-            (params, jax.eval_shape(self.tx.init, params)),
+            ((params, jax.eval_shape(self.tx.init, params)), frozen),
         )
         self.measures_noise = settings.method in SEE_THE_MEAN and self.k * self.devices > 1
 
+    def _blank_model(self) -> Llama:
+        config, _, dtypes = self.workload
+        llama = Llama(
+            config, lambda name, shape: jnp.zeros(shape, dtypes[name] if dtypes else None)
+        )
+        if self.settings.lora:
+            lora.attach(llama, self.settings.lora, self.settings.seed)
+        return llama
+
     @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        def loss(params: Any, batch: Batch) -> jax.Array:
-            llama = nnx.merge(self.graph, params)
-            return summed_loss(llama, batch, self.compute) / batch.counted.sum()
+    def compiled(self) -> dict[int, jax.stages.Compiled]:
+        return {width: self._compile(width) for width in self.widths}
+
+    def _compile(self, width: int) -> jax.stages.Compiled:
+        settings = self.settings
+        # Under a budget, a few long conversations should not cost the others their speed.
+        is_long = settings.max_memory is not None and width > 1.5 * self.widths[0]
+        compute = Compute(settings.precision, settings.remat or is_long)
+
+        def loss(params: Any, batch: Batch, frozen: Any) -> jax.Array:
+            if self.devices > 1:  # A custom derivative must give each input's own type back.
+                frozen = jax.lax.pcast(frozen, "data", to="varying")
+            llama = nnx.merge(self.graph, params, frozen)
+            return summed_loss(llama, batch, compute) / batch.counted.sum()
 
         step = accumax.make_step(
             loss,
             self.tx,
-            weight_fn=None if self.settings.method == "lazy" else lambda batch: batch.counted.sum(),
-            micro_batch_size=self.micro_batch_size,
+            weight_fn=None if settings.method == "lazy" else lambda batch: batch.counted.sum(),
+            micro_batch_size=1 if self.packs else self.micro_batch_size,
             axis_name="data" if self.devices > 1 else None,
             measure_noise=self.measures_noise,
         )
+        shardings = self.replicated, self.replicated, self.sharding, self.replicated
         if self.devices > 1:
-            whole, split = self.replicated.spec, self.sharding.spec
+            specs = tuple(sharding.spec for sharding in shardings)
             step = jax.shard_map(
-                step, mesh=self.sharding.mesh, in_specs=(whole, whole, split), out_specs=whole
+                step, mesh=self.sharding.mesh, in_specs=specs, out_specs=self.replicated.spec
             )
-        shape = (self.rows, self.settings.context)
-        batch = Batch(*(jax.ShapeDtypeStruct(shape, t) for t in (np.int32, np.int32, bool)))
-        shardings = self.replicated, self.replicated, self.sharding
         jitted = jax.jit(
             step, donate_argnums=(0, 1), in_shardings=shardings, out_shardings=self.replicated
         )
-        return jitted.lower(*self.shapes, batch).compile()
+        ids, marks = (jax.ShapeDtypeStruct((self.rows, width), t) for t in (np.int32, bool))
+        batch = Batch(ids, ids, marks, packing.Layout(ids, ids) if self.packs else None)
+        # The optimizer has products too, in Muon, which a GPU would otherwise run in TF32.
+        with jax.default_matmul_precision("highest" if compute.dtype == "float32" else None):
+            return jitted.lower(*self.shapes, batch, self.frozen_shapes).compile()
 
-    def start(self, llama: Llama) -> tuple[Any, Any]:
+    def arrange(self, examples: Batch) -> Batch:
+        """The batch that `update` takes, from `rows` examples that stand one in each row."""
+        if not self.packs:
+            return examples
+        # Packing fills the first rows, so they are dealt out to the devices in turn.
+        dealt = np.arange(self.rows).reshape(-1, self.devices).T.ravel()
+        return jax.tree.map(lambda x: x[dealt], packing.pack(examples, self.widths))
+
+    def update(self, params: Any, state: Any, batch: Batch, frozen: Any) -> tuple[Any, Any, Any]:
+        """The new parameters and state, in the old ones' memory, and the metrics."""
+        return self.compiled[batch.inputs.shape[1]](params, state, batch, frozen)
+
+    def start(self, params: Any) -> tuple[Any, Any]:
         """The parameters and the optimizer's first state, on every device."""
-        params = jax.device_put(nnx.state(llama), self.replicated)
+        params = jax.device_put(params, self.replicated)
         return params, jax.jit(self.tx.init, out_shardings=self.replicated)(params)
 
     @property
     def parameters(self) -> int:
+        """Those that are trained."""
         return sum(x.size for x in jax.tree.leaves(self.shapes[0]))
 
     @property
     def state_bytes(self) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes[1]))
+        return total_bytes(self.shapes[1])
 
     @property
     def step_bytes(self) -> int:
-        return accumax.step_memory(self.compiled)
+        return max(map(accumax.step_memory, self.compiled.values()))

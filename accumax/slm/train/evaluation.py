@@ -1,15 +1,19 @@
 """The mean loss of a model on a corpus."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from accumax.slm.data.corpus import Batch, Corpus
+from accumax.slm import packing
+from accumax.slm.data.corpus import Corpus
 from accumax.slm.model import Compute, Llama
+from accumax.slm.packing import Batch
 from accumax.slm.train.engine import summed_loss
+
+_PACKED_AT_ONCE, _ROW = 32, 512
 
 
 @jax.jit(static_argnums=0)
@@ -20,11 +24,31 @@ def _summed_loss(graph: nnx.GraphDef[Llama], params: Any, batch: Batch) -> jax.A
 def evaluate(
     llama: Llama, corpus: Corpus, indices: Sequence[int], rows: int, sharding: NamedSharding
 ) -> tuple[float, int]:
-    """Nats per counted token over the examples at `indices`, `rows` at a time; and those tokens."""
+    """Nats per counted token over the examples at `indices`; and those tokens.
+
+    Text is taken `rows` windows at a time, and conversations a packed row for each device.
+    """
     graph, params = nnx.split(llama)
+    if corpus.conversations:
+        batches = _packed(corpus, indices, sharding.num_devices)
+    else:
+        batches = _groups(corpus, indices, rows)
     total, tokens = 0.0, 0
-    for start in range(0, len(indices), rows):
-        batch = corpus.batch(indices[start : start + rows], rows)
+    for batch in batches:
         total += float(_summed_loss(graph, params, jax.device_put(batch, sharding)))
         tokens += int(batch.counted.sum())
     return total / tokens, tokens
+
+
+def _groups(corpus: Corpus, indices: Sequence[int], size: int) -> Iterator[Batch]:
+    for start in range(0, len(indices), size):
+        yield corpus.batch(indices[start : start + size], size)
+
+
+def _packed(corpus: Corpus, indices: Sequence[int], devices: int) -> Iterator[Batch]:
+    mean, longest = corpus.lengths
+    widths = packing.row_widths(min(_ROW, mean * len(indices)), longest)
+    for examples in _groups(corpus, indices, _PACKED_AT_ONCE * devices):
+        packed = packing.pack(examples, widths)
+        for start in range(0, packed.counted.any(1).sum(), devices):
+            yield jax.tree.map(lambda x, start=start: x[start : start + devices], packed)

@@ -6,7 +6,9 @@ checkpoints/N/  the parameters and the optimizer's state after update N
 metrics.jsonl   a line per update
 curves.png
 model/          the trained model, once the run is finished
+adapter/        with LoRA, the adapters alone; model/ has them merged in
 model-N/        the model of update N, where the run had finished before it was made longer
+adapter-N/      likewise
 """
 
 import contextlib
@@ -38,12 +40,14 @@ class Record:
         tokens: Of the training data's tokens.
         content: Of the training and validation data before tokenizing. Format 1 has none.
         base: Of each file in base/. Format 1 has none.
+        frozen: Of the weights that LoRA leaves as they are.
     """
 
     settings: Settings
     tokens: str | None = None
     content: list[str] | None = None
     base: dict[str, str] | None = None
+    frozen: str | None = None
 
 
 def digests(description: Description) -> dict[str, str]:
@@ -90,6 +94,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -129,7 +137,9 @@ class RunFolder:
             if stored["format"] == 1:
                 # Its validation loss goes on over the same examples, so that the curve is one.
                 return Record(dataclasses.replace(settings, unseen=False), stored["data"])
-            return Record(settings, stored["tokens"], stored["content"], stored["base"])
+            return Record(
+                settings, stored["tokens"], stored["content"], stored["base"], stored.get("frozen")
+            )
         except UserError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -2,25 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
 from rich.console import Console
 
-from accumax.slm import weights
+from accumax.slm import lora, weights
+from accumax.slm.catalog import weights_of
 from accumax.slm.config import Config
 from accumax.slm.data.byte_tokenizer import BYTE_VOCABULARY, byte_tokenizer_files
-from accumax.slm.data.corpus import Batch, Corpus, read_corpora
+from accumax.slm.data.corpus import Corpus, read_corpora
 from accumax.slm.data.files import Source
 from accumax.slm.data.split import Split
 from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.model import Llama
+from accumax.slm.packing import Batch
 from accumax.slm.train import machine
-from accumax.slm.train.engine import Engine
+from accumax.slm.train.engine import Engine, Workload
 from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.planning import check_sizes, plan
 from accumax.slm.train.settings import Settings, format_bytes
@@ -55,13 +59,20 @@ def read_data(
     sources: list[Source],
     description: Description,
     context: int,
+    chat_context: int | None,
     scratch: Path | None,
     console: Console,
 ) -> Iterator[list[Corpus]]:
+    chat_context = min(chat_context or context, description.config.max_position_embeddings)
     with contextlib.ExitStack() as stack:
         with console.status("Reading") as status:
             reading = read_corpora(
-                sources, description, context, scratch, lambda n: status.update(f"{n:,} tokens")
+                sources,
+                description,
+                context,
+                scratch,
+                lambda n: status.update(f"{n:,} tokens"),
+                chat_context,
             )
             corpora = stack.enter_context(reading)
         yield corpora
@@ -79,6 +90,14 @@ def check_context(context: int, config: Config) -> None:
             f"--context {context} is more than the model's {config.max_position_embeddings} "
             "positions. Lower it."
         )
+
+
+def _workload(config: Config, settings: Settings, corpus: Corpus) -> Workload:
+    dtypes = None
+    if settings.lora and settings.source:
+        stored = weights.Stored(settings.source, config)
+        dtypes = {name: stored.dtype(name) for name in weights_of(config)}
+    return Workload(config, corpus.lengths if corpus.conversations else None, dtypes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +120,8 @@ class Job:
         check_context(settings.context, description.config)
         check_sizes(description.config, settings)
         sources = _sources(settings)
-        with read_data(sources, description, settings.context, scratch, console) as corpora:
+        contexts = settings.context, settings.chat_context
+        with read_data(sources, description, *contexts, scratch, console) as corpora:
             corpus = corpora[0]
             if settings.validation:
                 split = Split.beside(*corpora)
@@ -114,8 +134,9 @@ class Job:
                     f"{split.training:,} examples. Lower it."
                 )
             settings = settings.with_epochs_counted(split.training)
+            workload = _workload(description.config, settings, corpus)
             with console.status("Compiling"):
-                engine = plan(description, settings, masked=corpus.conversations > 0)
+                engine = plan(description, workload, settings)
             yield cls(description, corpus, split, engine)
 
     @property
@@ -126,21 +147,43 @@ class Job:
     def settings(self) -> Settings:
         return self.engine.settings
 
-    def first_model(self) -> Llama:
+    def first_params(self) -> Any:
+        """The weights that are trained, as they start."""
         config, settings = self.description.config, self.settings
+        if settings.lora:
+            return self._adapted[0]
         if settings.source:
-            return weights.load_model(settings.source, config)
-        return Llama.random(config, settings.seed)
+            return nnx.state(weights.load_model(settings.source, config))
+        return nnx.state(Llama.random(config, settings.seed))
 
-    def batch(self, step: int) -> Batch:
-        """That of the update after `step`."""
+    @property
+    def frozen(self) -> Any:
+        """The weights that are not trained, on every device. Only LoRA has any."""
+        return self._adapted[1] if self.settings.lora else self.engine.frozen_shapes
+
+    @functools.cached_property
+    def _adapted(self) -> tuple[Any, Any]:
+        settings = self.settings
+        assert settings.source and settings.lora
+        llama = weights.Stored(settings.source, self.description.config).load(widen=False)
+        lora.attach(llama, settings.lora, settings.seed)
+        return jax.device_put(lora.split(llama)[1:], self.engine.replicated)
+
+    def model(self, params: Any) -> Llama:
+        return nnx.merge(self.engine.graph, params, self.frozen)
+
+    def examples(self, step: int) -> Batch:
+        """Those of the update after `step`, one in each row."""
         start, stop = self.settings.position(step), self.settings.position(step + 1)
         indices = self.split.indices(start, stop, self.settings.seed)
         return self.corpus.batch(indices, self.engine.rows)
 
+    def batch(self, step: int) -> Batch:
+        return self.engine.arrange(self.examples(step))
+
     def validate(self, params: Any) -> float:
         """In float32 whatever the training precision, as the saved model runs."""
-        engine, llama = self.engine, nnx.merge(self.engine.graph, params)
+        engine, llama = self.engine, self.model(params)
         rows = min(engine.micro_batch_size, len(self.split.held_out)) * engine.devices
         held_out = self.split.held_out
         machine.release_memory()
@@ -150,22 +193,43 @@ class Job:
 
     def summary(self) -> str:
         engine, settings, corpus = self.engine, self.settings, self.corpus
-        devices = f" on each of {engine.devices} devices" if engine.devices > 1 else ""
         clip = f"clipped to norm {settings.clip:g}" if settings.clip else "not clipped"
         epochs = settings.position(settings.steps) / self.split.training
         lines = [
-            f"Model    {settings.source or 'from scratch'}, {engine.parameters:,} parameters, "
+            f"Model    {settings.source or 'from scratch'}, {self._describe_parameters()}, "
             f"{settings.precision} products{', rematerialised' if settings.remat else ''}",
             f"Data     {corpus.tokens:,} tokens: {self.split.training:,} examples to train on "
             f"({epochs:,.2f} epochs in {settings.steps:,} steps), {len(self.split.held_out):,} "
             + ("to validate on" if settings.validation else "held out"),
-            f"Batch    {settings.batch_size} × {settings.context} tokens, as K = {engine.k} "
-            f"micro-batches of {engine.micro_batch_size}{devices}",
+            f"Batch    {self._describe_batch()}",
             f"Method   {settings.method}, peak rate {settings.peak_rate:g}, {clip}",
             f"Memory   {format_bytes(engine.step_bytes)} a step; the optimizer's state is "
             f"{engine.state_bytes / engine.parameters:.1f} bytes per parameter",
         ]
         return "\n".join(filter(None, [*lines, *self._remarks()]))
+
+    def _describe_parameters(self) -> str:
+        trained, rank = self.engine.parameters, self.settings.lora
+        if not rank:
+            return f"{trained:,} parameters"
+        frozen = sum(x.size for x in jax.tree.leaves(self.engine.frozen_shapes))
+        return f"{frozen:,} frozen parameters and {trained:,} in adapters of rank {rank}"
+
+    def _describe_batch(self) -> str:
+        engine, settings = self.engine, self.settings
+        devices = f" on each of {engine.devices} devices" if engine.devices > 1 else ""
+        if not engine.packs:
+            return (
+                f"{settings.batch_size} × {settings.context} tokens, as K = {engine.k} "
+                f"micro-batches of {engine.micro_batch_size}{devices}"
+            )
+        usual, widest = engine.widths[0], engine.widths[-1]
+        return (
+            f"{settings.batch_size} examples of {self.corpus.lengths.mean} tokens on average, "
+            f"packed into about K = {engine.k} micro-batches of {usual} tokens{devices}"
+            + f" (up to {widest} for long ones)"
+            * (widest > usual)
+        )
 
     def _remarks(self) -> Iterator[str]:
         split = self.split

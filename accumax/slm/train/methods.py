@@ -8,6 +8,7 @@ import jax
 import optax
 
 import accumax
+from accumax.slm.catalog import WEIGHTS, Role
 from accumax.slm.train.settings import Settings
 
 _B1, _B2 = 0.9, 0.99
@@ -24,20 +25,25 @@ def schedule(settings: Settings) -> optax.Schedule:
     return lambda count: rate(count - settings.start_step)
 
 
-def _by_name(choose: Callable[[str], Any]) -> Callable[[Any], Any]:
-    return functools.partial(jax.tree.map_with_path, lambda p, _: choose(jax.tree_util.keystr(p)))
+def _by_role(choose: Callable[[Role], Any]) -> Callable[[Any], Any]:
+    def role(path: Any) -> Role:
+        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        # An adapter stands under the name of its matrix, and so has that role.
+        return next(WEIGHTS[name].role for name in names if name in WEIGHTS)
+
+    return functools.partial(jax.tree.map_with_path, lambda path, _: choose(role(path)))
 
 
 def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
     rate, name = schedule(settings), settings.method
-    matrices = _by_name(lambda path: "norm" not in path)
+    matrices = _by_role(lambda role: role in (Role.MATRIX, Role.TABLE))
     decay: dict[str, Any] = {"weight_decay": settings.weight_decay, "mask": matrices}
     stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
     muon: dict[str, Any] = {
         "weight_decay": settings.weight_decay,
         "adam_b2": _B2,
         "consistent_rms": 0.2,  # Sizes Muon's steps like Adam's, so that one rate serves both.
-        "muon_weight_dimension_numbers": _by_name(lambda path: stacked if "proj" in path else None),
+        "muon_weight_dimension_numbers": _by_role({Role.MATRIX: stacked}.get),
     }
 
     def every(_: jax.Array) -> int:

@@ -12,7 +12,7 @@ from accumax.slm.config import Config
 from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.train import machine
-from accumax.slm.train.engine import Engine, divide
+from accumax.slm.train.engine import Engine, Workload, divide, total_bytes
 from accumax.slm.train.settings import Settings, format_bytes
 
 # What a process adds to its size while it trains: threads' scratch and checkpoint buffers.
@@ -38,9 +38,14 @@ def check_sizes(config: Config, settings: Settings) -> None:
     layer = 2 * heads * config.head_dim + 3 * config.intermediate_size
     parameters = config.hidden_size * (config.num_hidden_layers * layer + config.vocab_size)
     remedy = "Choose a smaller model." if settings.source else "Lower --width or --layers."
-    # Every method holds the weights and at least one more float32 for each.
+    if (settings.lora or 0) > config.hidden_size:
+        raise UserError(
+            f"--lora {settings.lora} is more than the model's width of {config.hidden_size}. "
+            "Lower it; 16 is usual."
+        )
+    # Every method holds the weights and at least one more float32 for each, unless they are frozen.
     what = f"Training {parameters:,} parameters"
-    _check(8 * parameters, machine.device_bytes(devices), what, remedy)
+    _check((2 if settings.lora else 8) * parameters, machine.device_bytes(devices), what, remedy)
     # Even rematerialised, a pass keeps each layer's input.
     tokens = (settings.micro_batch_size or 1) * settings.context
     kept = 2 * tokens * config.hidden_size * config.num_hidden_layers
@@ -56,7 +61,7 @@ def check_sizes(config: Config, settings: Settings) -> None:
     )
 
 
-def plan(description: Description, settings: Settings, masked: bool) -> Engine:
+def plan(description: Description, workload: Workload, settings: Settings) -> Engine:
     """Settles the precision, the micro-batch and rematerialisation, and compiles the step."""
     config = description.config
     if settings.precision == "auto":
@@ -64,17 +69,26 @@ def plan(description: Description, settings: Settings, masked: bool) -> Engine:
         settings = dataclasses.replace(settings, precision=precision)
     devices, share = divide(settings)
     if settings.micro_batch_size is None and settings.max_memory is not None:
-        engine = _fit(description, settings, masked, settings.max_memory)
+        engine = _fit(description, workload, settings, settings.max_memory)
     else:
-        default = 1 if settings.source else max(min(share // 4, 1024 // settings.context), 1)
-        size = settings.micro_batch_size or default
-        engine = Engine(config, dataclasses.replace(settings, micro_batch_size=size), masked)
+        size = settings.micro_batch_size or _default_micro_batch(workload, settings, share)
+        engine = Engine(workload, dataclasses.replace(settings, micro_batch_size=size))
     remedy = "Lower --context or --micro-batch-size, or let --max-memory choose the step."
     _check(engine.step_bytes, machine.device_bytes(devices), "A step", remedy)
     return engine
 
 
-def _fit(description: Description, settings: Settings, masked: bool, budget: int) -> Engine:
+def _default_micro_batch(workload: Workload, settings: Settings, share: int) -> int:
+    length = workload.lengths.mean if workload.lengths else settings.context
+    if not settings.source:
+        return max(min(share // 4, 1024 // length), 1)
+    # More tokens are a little faster and take more memory. Conversations need more to pack well,
+    # but LoRA is chosen to save memory, much of which is then the activations.
+    tokens = 512 if workload.lengths and not settings.lora else 256
+    return max(min(share, tokens // length), 1)
+
+
+def _fit(description: Description, workload: Workload, settings: Settings, budget: int) -> Engine:
     devices, share = divide(settings)
     around = _AROUND_TRAINING + _PER_TOKENIZER_BYTE * len(description.files["tokenizer.json"])
     earlier_peak = machine.peak_bytes()  # A notebook may have been larger, for reasons of its own.
@@ -86,7 +100,7 @@ def _fit(description: Description, settings: Settings, masked: bool, budget: int
     def engine(rank: int, remat: bool) -> Engine:
         size = sizes[rank - 1]
         chosen = dataclasses.replace(settings, micro_batch_size=size, remat=remat or settings.remat)
-        return Engine(description.config, chosen, masked)
+        return Engine(workload, chosen)
 
     def needed(rank: int, remat: bool) -> int:
         # Each compiled step that is kept takes memory of its own.
@@ -94,7 +108,7 @@ def _fit(description: Description, settings: Settings, masked: bool, budget: int
         jax.clear_caches()
         gc.collect()
         machine.release_memory()
-        if candidate.compiled.memory_analysis() is None:
+        if any(step.memory_analysis() is None for step in candidate.compiled.values()):
             raise UserError(
                 "This backend does not tell how much memory a step takes, so --max-memory cannot "
                 "be kept. Give --micro-batch-size instead."
@@ -102,7 +116,7 @@ def _fit(description: Description, settings: Settings, masked: bool, budget: int
         if jax.default_backend() != "cpu":
             return candidate.step_bytes
         training = candidate.step_bytes * devices + _HEADROOM
-        afterwards = 4 * candidate.parameters * devices + around
+        afterwards = total_bytes((candidate.shapes[0], candidate.frozen_shapes)) * devices + around
         peak = machine.peak_bytes()
         return max(
             machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import nnx
 from rich.console import Console
 
 import accumax
@@ -50,7 +49,8 @@ def report(job: Job, params: Any, result: Result, console: Console) -> None:
             f"{result.tokens_per_second:,.0f} tokens/s.",
             end=" ",
         )
-    console.print(f"The model is in {result.folder / 'model'}.")
+    adapter = f", and its adapter alone in {result.folder / 'adapter'}" * bool(job.settings.lora)
+    console.print(f"The model is in {result.folder / 'model'}{adapter}.")
     if (noise := result.noise_scale) is not None:
         micro = statistics.mean(m["micro_weight"] for m in result.history if "micro_weight" in m)
         found = (
@@ -71,6 +71,6 @@ def _sample(job: Job, params: Any) -> str:
     opening = split.validation.batch(split.held_out, 1).inputs[0, : min(8, settings.context // 4)]
     opening = opening[len(tokenizer.start) * np.array_equal(opening[:1], tokenizer.start[:1]) :]
     prompt = "Who are you?" if chat else tokenizer.decode(opening)
-    llama, count = nnx.merge(job.engine.graph, params), 60 if settings.source else 300
+    llama, count = job.model(params), 60 if settings.source else 300
     text = sampling.complete(llama, tokenizer, prompt, chat=chat, max_tokens=count)
     return prompt + "\n" * chat + text

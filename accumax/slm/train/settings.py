@@ -15,6 +15,7 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 
 _SCRATCH = {"steps": 500, "batch_size": 16, "context": 128, "checkpoint_every": 100}
 _PRETRAINED = {"steps": 100, "batch_size": 8, "context": 256, "checkpoint_every": 25}
+CHAT_CONTEXT = 2048
 _SHAPE = {"width": 128, "layers": 4}
 _ZERO_ALLOWED = ("seed", "clip", "weight_decay", "learning_rate", "start_step", "start_example")
 _MOST = 2**31 - 1  # Counters and shapes are int32.
@@ -51,8 +52,10 @@ class Settings:
     epochs: float | None = None  # It replaces `steps` once the data has been read.
     validation: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    lora: int | None = None  # The adapters' rank.
 
     # No option sets these.
+    chat_context: int | None = None  # Where conversations are cut, if not at `context`.
     examples: int | None = None  # How many the whole run takes, if `epochs` says so.
     start_step: int = 0  # The updates that the run had had when it was last made longer,
     start_example: int = 0  # and the examples that those took.
@@ -65,7 +68,11 @@ class Settings:
         given = given_options(options)
         if "source" in given and given.keys() & _SHAPE:
             raise UserError("--from fixes the model's shape, so leave out --width and --layers.")
+        if "lora" in given and "source" not in given:
+            raise UserError("--lora adapts a trained model, so name one with --from.")
         defaults: dict[str, Any] = dict(_PRETRAINED) if "source" in given else _SCRATCH | _SHAPE
+        if "source" in given and "context" not in given:
+            defaults["chat_context"] = CHAT_CONTEXT
         # SGD and Muon go unclipped so that they match their gated forms, which cannot clip.
         defaults["clip"] = float("adam" in given.get("method", cls.method))
         if "source" not in given and given.get("context", 0) > _LONGEST_CONTEXT:
@@ -147,7 +154,9 @@ class Settings:
         if self.learning_rate is not None:
             return self.learning_rate
         if "sgd" in self.method:
-            return 3e-3 if self.source else 0.05
+            return 3e-3 if self.source and not self.lora else 0.05
+        if self.lora:
+            return 1e-3
         return 1e-4 if self.source else 3e-3
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 from rich import progress
 from rich.console import Console
 
-from accumax.slm import weights
+from accumax.slm import lora, weights
 from accumax.slm.errors import Stopped, UserError
 from accumax.slm.train import checkpoints, machine, methods, plots, resuming
 from accumax.slm.train.folder import Record, RunFolder, claim, digests
@@ -66,7 +65,9 @@ def _run(folder: RunFolder, record: Record, settings: Settings, console: Console
         try:
             params = _train(job, folder, done, history, console)
             plots.plot_curves({settings.method: history}, folder.path / "curves.png")
-            weights.save_model(nnx.merge(job.engine.graph, params), description, folder.model)
+            if settings.lora:  # First, since model/ is what marks the run as finished.
+                lora.save_adapter(job.model(params), str(settings.source), folder.adapter)
+            weights.save_model(job.model(params), description, folder.model)
         except OSError as error:
             raise UserError(
                 f"Writing to {folder.path} failed: {error.strerror or error}. "
@@ -84,26 +85,31 @@ def _start(
 ) -> tuple[Any, Any]:
     """Loads the arrays. Only when all has been found whole does it change the folder."""
     machine.release_memory()
+    before, frozen = folder.read_record(), lora.digest(job.frozen)
+    if done and frozen != before.frozen:
+        raise UserError(
+            f"The weights of {job.settings.source} have changed since {folder.path} started, and "
+            "its adapters fit only those. Restore them, or start a new run."
+        )
     if done:
         arrays = checkpoints.restore(folder.checkpoints, done, job.engine.shapes, job.engine.tx)
         lost = "" if history else f" {folder.metrics} has no earlier losses."
         console.print(f"Resuming after step {done}.{lost}")
     else:
-        arrays = job.engine.start(job.first_model())
+        arrays = job.engine.start(job.first_params())
     machine.release_memory()
 
-    before = folder.read_record()
     if not before.tokens:
         job.description.write(folder.path / "base")
-    if folder.model.exists():
-        kept = folder.model.rename(folder.unused(f"model-{done}"))
-        console.print(f"The model of step {done} is kept in {kept}.")
+    for result in filter(Path.exists, (folder.model, folder.adapter)):
+        kept = result.rename(folder.unused(f"{result.name}-{done}"))
+        console.print(f"The {result.name} of step {done} is kept in {kept}.")
     if copy := folder.rewind(len(history), before.settings.checkpoint_every):
         console.print(
             f"A checkpoint is gone, so updates are run again. Their losses are in {copy}."
         )
     data = job.corpus.token_digest, job.content_digests
-    folder.write_record(Record(job.settings, *data, digests(job.description)))
+    folder.write_record(Record(job.settings, *data, digests(job.description), frozen))
     return arrays
 
 
@@ -119,7 +125,7 @@ def _train(job: Job, folder: RunFolder, done: int, history: plots.History, conso
         batch = job.batch(done)
         for step in range(done + 1, settings.steps + 1):
             started, tokens = time.perf_counter(), int(batch.counted.sum())
-            params, state, metrics = engine.compiled(params, state, batch)
+            params, state, metrics = engine.update(params, state, batch, job.frozen)
             batch = job.batch(step)  # While the step runs.
             line: dict[str, Any] = {"step": step} | {k: float(x) for k, x in metrics.items()}
             speed = tokens / (time.perf_counter() - started)
