@@ -110,7 +110,8 @@ def _on_enough_rows(f: Callable[[int], Any], rows: int, live: jax.Array | None) 
 
 
 def _pad(x: jax.Array, rows: int) -> jax.Array:
-    return x if len(x) == rows else jnp.pad(x, ((0, rows - len(x)), (0, 0)))
+    # With a literal zero accumax can see that the backward pass is linear, and so adds it in place.
+    return x if len(x) == rows else lax.pad(x, np.float32(0), ((0, rows - len(x), 0), (0, 0, 0)))
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

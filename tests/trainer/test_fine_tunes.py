@@ -14,7 +14,10 @@ from safetensors.numpy import load_file, save_file
 from slm_support import BYTES, CHATS, chat, metrics, saved_model, tiny_model, write
 
 from accumax.slm import lora, weights
+from accumax.slm.config import Config
+from accumax.slm.packing import Lengths
 from accumax.slm.train import checkpoints, methods
+from accumax.slm.train.engine import Engine, Workload
 from accumax.slm.train.settings import Settings
 
 
@@ -108,3 +111,13 @@ def test_only_matrices_and_tables_decay(rank):
     updates, _ = jax.jit(tx.update)(jax.tree.map(jnp.zeros_like, params), tx.init(params), params)
     for path, update in nnx.to_flat_state(updates):
         assert update.get_value().any() != path[-1].endswith(("norm", "bias")), path
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="gradients are added plainly")
+@pytest.mark.parametrize("lengths", [None, Lengths(128, 250)])
+def test_the_step_never_holds_a_whole_gradient(lengths, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    smollm2 = Config(49152, 576, 1536, 30, 9, 3, 64, tie_word_embeddings=True)
+    options = {"micro_batch_size": 2 if lengths else 1, "precision": "float32", "remat": True}
+    engine = Engine(Workload(smollm2, lengths), Settings.of(source="any", **options))
+    assert engine.step_bytes / engine.parameters < 12.6
