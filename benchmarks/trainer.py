@@ -159,7 +159,7 @@ def long_contexts():
     """Fine-tuning SmolLM2-135M on one window an update."""
     for context in (1024, 2048):
         print(f"\nContext {context}\n")
-        options = f"--batch-size 1 --steps 3 --context {context}"
+        options = f"--batch-size 1 --steps 2 --context {context}"
         _race(MODEL, TEXT, options, _both(), _tokens_per_second)
 
 
