@@ -170,7 +170,7 @@ def prime_vocabulary():
     description = Description(files | {"config.json": json.dumps(config.to_json())})
     with tempfile.TemporaryDirectory() as scratch:
         weights.save_model(Llama.random(config, 0), description, model := Path(scratch) / "model")
-        _race(model, TEXT, "--batch-size 4 --steps 3", _both(), _tokens_per_second)
+        _race(model, TEXT, "--batch-size 4 --steps 2", _both(), _tokens_per_second)
 
 
 def inference():
@@ -179,10 +179,10 @@ def inference():
     h.header("Job", "accumax", "PyTorch")
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {}
-        for count in (20, 400):
+        for count in (20, 200):
             options = ["--prompt", "Once upon a time", "--max-tokens", count]
             jobs[f"`sample`, {count} tokens"] = ["sample", MODEL, *options], ["--temperature", 0]
-        for size in (1000, 30_000):
+        for size in (1000, 15_000):
             (text := Path(scratch) / f"{size}.txt").write_text(TEXT[:size], "utf-8")
             jobs[f"`eval`, {size // 1000} kB"] = ["eval", MODEL, text], []
         for name, (job, ours) in jobs.items():
