@@ -7,12 +7,15 @@ import platform
 import jax
 import optax
 
-from benchmarks import accuracy, library, trainer, wide
+from benchmarks import accuracy, library, memory, trainer, wide
 
 SECTIONS = {
-    "memory": library.memory,
+    "memory": memory.steps_on_one_device,
+    "sharded": memory.sharded,
     "streaming": library.streaming,
     "window": library.window,
+    "gradients": library.gradients,
+    "coupled": library.coupled,
     "wide-streaming": wide.streaming,
     "wide-fused": wide.fused,
     "leaves": wide.leaves,
@@ -24,8 +27,9 @@ SECTIONS = {
     "long-contexts": trainer.long_contexts,
     "prime-vocabulary": trainer.prime_vocabulary,
     "inference": trainer.inference,
-    "anchor": accuracy.patterns,
-    "anchor-lm": accuracy.language_model,
+    "packing": accuracy.patterns,
+    "packing-lm": accuracy.language_model,
+    "packing-optimizers": accuracy.optimizers,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,27 +1,36 @@
-"""How far gated Adam's update is from the big batch's."""
+"""How far packed Adam's update is from the big batch's."""
 
 import optax
+import patterns as hard
 
 from benchmarks import harness as h
-from tests import patterns as hard
 
 
 def patterns():
-    """The update's mean relative error over 50,000 windows, for each (β₁, β₂)."""
+    """The update's mean relative error over 20,000 windows, for each (β₁, β₂)."""
     clip = {"before": [optax.clip_by_global_norm(0.01)]}
     settings = {"(0.9, 0.999)": {}, "with a very active clip": clip} | {
         str((b1, b2)): {"b1": b1, "b2": b2}
-        for b1, b2 in ((0.9, 0.95), (0.95, 0.999), (0.99, 0.99999))
+        for b1, b2 in ((0.9, 0.95), (0.99, 0.999), (0.99, 0.99999))
     }
     h.header("Gradients", *settings)
     for name in hard.PATTERNS:
-        h.row(name, *(f"{hard.mean_error(name, 50_000, **s):.2%}" for s in settings.values()))
+        h.row(name, *(f"{hard.mean_error(name, 20_000, k=1, **s):.2%}" for s in settings.values()))
 
 
 def language_model():
-    """The update's mean relative error along 300 updates of Adam on the trainer's model."""
-    h.header("K", "Clip", *(f"`{name}`" for name in hard.SECOND_MOMENTS))
-    for k in (8, 32):
-        for clip in (None, 1.0):
-            errors = hard.language_model_errors(k, 300, width=128, layers=2, clip=clip)
-            h.row(k, clip or "none", *(f"{error:.3%}" for error in errors.values()))
+    """The update's mean relative error along 300 updates of a small transformer, at K = 8."""
+    h.header("(β₁, β₂)", "Clip", *(f"`{name}`" for name in hard.SECOND_MOMENTS))
+    for betas, clip in [({}, None), ({}, 0.1), ({"b2": 0.95}, None), ({"b1": 0.99}, None)]:
+        errors = hard.language_model_errors(8, 300, width=64, layers=2, clip=clip, **betas)
+        name = tuple(({"b1": 0.9, "b2": 0.999} | betas).values())
+        h.row(name, clip or "none", *(f"{error:.3%}" for error in errors.values()))
+
+
+def optimizers():
+    """The mean relative error of `pack_moments` over 300 steps, at each optimizer's defaults."""
+    names = "adamw nadam radam lamb yogi optimistic_adam_v2"
+    txs = {name: getattr(optax, name)(0.01) for name in names.split()}
+    txs |= {"muon": optax.contrib.muon(0.01), "galore": optax.contrib.galore(0.01, rank=4)}
+    h.header(*(f"`{name}`" for name in txs))
+    h.row(*(f"{hard.pipeline_error(tx, 300):.2%}" for tx in txs.values()))

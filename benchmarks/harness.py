@@ -6,6 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 import optax
+import steps
 from flax import nnx
 
 import accumax
@@ -14,18 +15,6 @@ from accumax.slm.model import Compute, Llama
 
 SMOLLM2 = Config(49152, 576, 1536, 30, 9, 3, 64, tie_word_embeddings=True)
 TEN_MILLION = Config(256, 384, 1024, 6, 6, 3, 64, tie_word_embeddings=True)
-
-CLIP = optax.clip_by_global_norm(1.0)
-ADAMW = optax.chain(CLIP, optax.adamw(1e-4))
-MUON = optax.contrib.muon(1e-4, nesterov=False)
-# Ours for a given K, and the plain optimizer that the peers wrap.
-METHODS = {
-    "gated_adamw": (lambda k: accumax.chain(CLIP, accumax.gated_adamw(1e-4, k)), ADAMW),
-    "accumulate(adamw)": (lambda k: accumax.accumulate(ADAMW, k), ADAMW),
-    "gated_sgd": (lambda k: accumax.gated_sgd(1e-4, k), optax.sgd(1e-4, 0.9)),
-    "accumulate(muon)": (lambda k: accumax.accumulate(MUON, k), MUON),
-    "gated_muon": (lambda k: accumax.gated_muon(1e-4, k), MUON),
-}
 
 
 def row(*cells):
@@ -57,14 +46,6 @@ def tokens(examples, context):
     return jax.random.randint(jax.random.key(0), (examples, context + 1), 0, 256)
 
 
-def apply(tx):
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
 class Contender:
     """A donated step, compiled, that `run` calls once on each of `inputs`."""
 
@@ -85,22 +66,10 @@ class Contender:
         jax.block_until_ready(self.carry)
 
 
-def fused(tx, loss, params, batch):
-    return Contender(accumax.make_step(loss, tx), tx, params, [batch])
-
-
-def multisteps(plain, k, loss, params, batch):
-    """The usual loop: one jitted gradient and update per micro-batch."""
-    tx = optax.MultiSteps(plain, k)
-    step = lambda p, s, micro: apply(tx)(p, s, jax.grad(loss)(p, micro))  # noqa: E731
-    return Contender(step, tx, params, jnp.split(batch, k))
-
-
-def microbatch(plain, k, loss, params, batch):
-    grad = optax.microbatch(
-        jax.grad(loss), 1, len(batch) // k, optax.microbatching.AccumulationType.MEAN
-    )
-    return Contender(lambda p, s, b: apply(plain)(p, s, grad(p, b)), plain, params, [batch])
+def contender(interface, method, k, loss, params, batch):
+    """A whole window on `batch`, through one of the interfaces of `steps.build`."""
+    step, tx, micro_batches = steps.build(interface, method, loss, k, len(batch) // k)
+    return Contender(step, tx, params, jnp.split(batch, k // micro_batches))
 
 
 def race(*runs, seconds=3.0, rounds=5):
@@ -122,7 +91,10 @@ def ms(seconds):
 
 def stream_race(method, k, params, **clock):
     """Seconds per window, and the contenders: ours, then MultiSteps."""
-    make, plain = METHODS[method]
     grads = [optax.tree.random_like(jax.random.key(0), params)] * k
-    pair = [Contender(apply(tx), tx, params, grads) for tx in (make(k), optax.MultiSteps(plain, k))]
+    make, plain = steps.METHODS[method]
+    pair = [
+        Contender(steps.applying(tx), tx, params, grads)
+        for tx in (make(k), optax.MultiSteps(plain, k))
+    ]
     return race(*(c.run for c in pair), **clock), pair

@@ -1,26 +1,21 @@
-"""The library's headline figures. K = 8, float32, and a global-norm clip before AdamW."""
+"""The library's headline timings. K = 8, float32, and a global-norm clip before AdamW."""
 
+import jax
 import jax.numpy as jnp
+import optax
+import steps
+from transformer import Transformer
 
-from accumax.slm.model import Compute
+import accumax
 from benchmarks import harness as h
 
-FUSED = ("gated_adamw", "accumulate(adamw)", "gated_sgd")
 
-
-def memory():
-    """Bytes per parameter of a step: SmolLM2-135M's shape, rematerialised, 256 tokens at a time."""
-    params, loss = h.language_model(h.SMOLLM2, Compute(remat=True), abstract=True)
-    problem = loss, params, h.tokens(8, 256)
-    h.header("Method", "accumax", "MultiSteps", "microbatch", "Of MultiSteps")
-    for name in FUSED:
-        make, plain = h.METHODS[name]
-        steps = (
-            h.fused(make(8), *problem),
-            *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch)),
-        )
-        per_parameter = [f"{step.bytes / h.size(params):.1f}" for step in steps]
-        h.row(f"`{name}`", *per_parameter, f"{steps[0].bytes / steps[1].bytes:.2f}×")
+def _models():
+    """Three transformers of 10M parameters, as `(params, loss)`."""
+    yield "the trainer's", h.language_model(h.TEN_MILLION)
+    for name, stacked in (("stacked", True), ("listed", False)):
+        model = Transformer(256, 384, 1024, 6, 6, 3, stacked)
+        yield name, (model.random(), model.loss)
 
 
 def streaming():
@@ -28,21 +23,77 @@ def streaming():
     shapes = [(384, 1536), (1536, 384), (384, 1536), (384,), (1536,), (384,)] * 8
     params = [jnp.full(shape, 0.01, jnp.float32) for shape in shapes]
     h.header("Method", "accumax", "MultiSteps", "Speed-up")
-    for name in h.METHODS:
-        (ours, theirs), _ = h.stream_race(name, 8, params)
+    for name in (
+        "gated_adamw",
+        "packed lamb",
+        "accumulate(adamw)",
+        "gated_sgd",
+        "accumulate(muon)",
+        "gated_muon",
+    ):
+        (ours, theirs), _ = h.stream_race(name, 8, params, seconds=2, rounds=3)
         h.row(f"`{name}`", h.ms(ours), h.ms(theirs), f"{theirs / ours:.1f}×")
 
 
 def window():
     """Milliseconds for a whole training window: 10M parameters, 96 tokens a micro-batch."""
-    params, loss = h.language_model(h.TEN_MILLION)
-    problem = loss, params, h.tokens(8, 96)
-    h.header("Method", "accumax", "MultiSteps", "microbatch", "Over MultiSteps", "Over microbatch")
-    for name in FUSED:
-        make, plain = h.METHODS[name]
-        steps = (
-            h.fused(make(8), *problem),
-            *(f(plain, 8, *problem) for f in (h.multisteps, h.microbatch)),
+    h.header("Layers", "Method", "Interface", "accumax", "MultiSteps", "microbatch", "Speed-ups")
+    for name, (params, loss) in _models():
+        for method in ("gated_adamw", "accumulate(adamw)", "gated_sgd")[
+            : 1 if name == "stacked" else 3
+        ]:
+            ours = ("make_step", "make_micro_step")[: 2 if method == "gated_adamw" else 1]
+            interfaces = "MultiSteps", "microbatch", *ours
+            runs = [
+                h.contender(i, method, 8, loss, params, h.tokens(8, 96)).run for i in interfaces
+            ]
+            multi, micro, *times = h.race(*runs, seconds=6)
+            for interface, t in zip(ours, times, strict=True):
+                ratios = f"{multi / t:.2f}×, {micro / t:.2f}×"
+                h.row(name, f"`{method}`", f"`{interface}`", *map(h.ms, (t, multi, micro)), ratios)
+
+
+def _compare(name, fns, params, batch):
+    compiled = [jax.jit(fn).lower(params, batch).compile() for fn in fns]
+    runs = [lambda c=c: jax.block_until_ready(c(params, batch)) for c in compiled]
+    times, sizes = (
+        h.race(*runs, seconds=5),
+        (accumax.step_memory(c) / h.size(params) for c in compiled),
+    )
+    h.row(name, *(f"{h.ms(t)} ms, {size:.1f}" for t, size in zip(times, sizes, strict=True)))
+
+
+def gradients():
+    """The loss and gradient of the same windows: time, and bytes per parameter."""
+    h.header("Layers", "`value_and_grad`", "`optax.microbatch`", "`lax.map` by hand")
+    for name, (params, loss) in _models():
+
+        def by_hand(params, tokens, loss=loss):
+            return jax.lax.map(jax.checkpoint(lambda x: loss(params, x)), tokens[:, None]).mean()
+
+        fns = (
+            accumax.value_and_grad(loss, micro_batch_size=1),
+            optax.microbatch(
+                jax.value_and_grad(loss), 1, 1, optax.microbatching.AccumulationType.MEAN
+            ),
+            jax.value_and_grad(by_hand),
         )
-        times = h.race(*(step.run for step in steps), seconds=10)
-        h.row(f"`{name}`", *map(h.ms, times), *(f"{t / times[0]:.2f}×" for t in times[1:]))
+        _compare(name, fns, params, h.tokens(8, 96))
+
+
+def coupled():
+    """A step of AdamW on InfoNCE: 8M parameters, 128 texts of 16 tokens, 2 in a micro-batch."""
+    names = {
+        "big batch": "the big batch",
+        "microbatch": "`optax.microbatch` of `jax.checkpoint`",
+        "lax.map": "`lax.map` of `jax.checkpoint`",
+        "map_batch": "`map_batch`",
+        "make_step": "`map_batch` in `make_step`, with `gated_adamw`",
+    }
+    params, batch = steps.ENCODER.random(), h.tokens(128, 15)
+    rivals = [h.Contender(*steps.coupled_step(name), params, [batch]) for name in names]
+    h.header("Features from", "ms", "Bytes per parameter")
+    for name, rival, t in zip(
+        names.values(), rivals, h.race(*(r.run for r in rivals), rounds=3), strict=True
+    ):
+        h.row(name, h.ms(t), f"{rival.bytes / h.size(params):.1f}")

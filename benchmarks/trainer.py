@@ -196,14 +196,17 @@ def inference():
 def precision():
     """The speed of bfloat16 products over float32's, and what `--precision auto` picks."""
     h.header("Width", "Tokens a micro-batch", "Speed-up", "auto")
-    tx = h.METHODS["gated_adamw"][0](4)
     for width in (64, 256, 768):
         config = Config(256, width, 3 * width, 4, width // 32, width // 64, 32)
         for examples, context in ((1, 16), (4, 128)):
             steps = []
             for dtype in ("float32", "bfloat16"):
                 params, loss = h.language_model(config, Compute(dtype))
-                steps.append(h.fused(tx, loss, params, h.tokens(4 * examples, context)))
+                steps.append(
+                    h.contender(
+                        "make_step", "gated_adamw", 4, loss, params, h.tokens(4 * examples, context)
+                    )
+                )
             wide, narrow = h.race(*(step.run for step in steps), seconds=1)
             choice = machine.faster_precision(width)
             h.row(width, examples * context, f"{wide / narrow:.2f}×", choice)

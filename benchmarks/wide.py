@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
+import steps
 from flax import nnx
 
 from benchmarks import harness as h
@@ -36,8 +37,8 @@ def streaming():
 
 
 def leaves():
-    """Streaming `gated_adamw` on 3,000 leaves of 1,000 parameters, K = 8. Slow to compile."""
-    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 3000)
+    """Streaming `gated_adamw` on 1,000 leaves of 1,000 parameters, K = 8. Slow to compile."""
+    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 1000)
     h.header("Method", "Window, ms", "Memory, MB", "Compile, s")
     for name, seconds, step in zip(("accumax", "MultiSteps"), times, pair, strict=True):
         h.row(name, h.ms(seconds), f"{step.bytes / 1e6:.0f}", f"{step.compile_seconds:.0f}")
@@ -67,7 +68,6 @@ def fused():
         "microbatch",
         "Compile, s (MultiSteps)",
     )
-    make, plain = h.METHODS["gated_adamw"]
     for width, depth, stacked, k, micro in [
         (58, 3, False, 1, 8),
         (58, 3, False, 8, 8),
@@ -84,8 +84,10 @@ def fused():
             *_mlp(width, depth, stacked),
             jax.random.normal(jax.random.key(1), (k * micro, width)),
         )
-        ours = h.fused(make(k), *problem)
-        peers = [peer(plain, k, *problem) for peer in (h.multisteps, h.microbatch)]
+        ours, *peers = (
+            h.contender(name, "gated_adamw", k, *problem)
+            for name in ("make_step", "MultiSteps", "microbatch")
+        )
         own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=1, rounds=3)
         h.row(
             f"{h.size(problem[1]):,}",
@@ -121,7 +123,7 @@ def nnx_optimizer():
     h.header("Parameters", *(f"`{name}`" for name in METHODS))
     for width in (32, 1024):
         cells = []
-        for make, plain in (h.METHODS[name] for name in METHODS):
+        for make, plain in (steps.METHODS[name] for name in METHODS):
             ours, theirs = h.race(window(width, make(8)), window(width, optax.MultiSteps(plain, 8)))
             cells.append(f"{theirs / ours:.2f}×")
         h.row(f"{8 * width * (width + 1):,}", *cells)

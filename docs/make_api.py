@@ -7,11 +7,12 @@ import textwrap
 import accumax
 
 GROUPS = {
-    "Transformations": "accumulate gated_sgd gated_adam gated_adamw gated_muon lazy rescale_decay "
-    "chain",
-    "The fused step": "make_step",
-    "State": "progress Progress WindowState from_optax to_optax",
-    "Memory": "fit_micro_batch Fit DoesNotFit step_memory",
+    "Transformations": "accumulate pack_moments gated_sgd gated_adam gated_adamw gated_muon lazy "
+    "rescale_decay chain",
+    "Steps": "make_step make_micro_step value_and_grad map_batch plain_path",
+    "State": "progress Progress WindowState Stages PackedAdamState ExactMoments "
+    "from_optax to_optax upgrade",
+    "Memory": "fit_micro_batch largest_fit Fit DoesNotFit step_memory",
     "Diagnostics": "check_equivalence Report noise_scale linear_rule square_root_rule "
     "half_life_rule",
 }
@@ -49,7 +50,7 @@ def markdown(value: object) -> str:
 if __name__ == "__main__":
     if forgotten := set(accumax.__all__) - set(" ".join(GROUPS.values()).split()):
         raise SystemExit(f"Add {', '.join(forgotten)} to GROUPS.")
-    update = accumax.gated_sgd(1.0, 1).update.__func__
+    update = accumax.gated_sgd(1.0, 1).window.update
     print(f"{INTRODUCTION}\n{signature('tx.update', update)}{markdown(update)}")
     for title, names in GROUPS.items():
         print(f"\n## {title}")

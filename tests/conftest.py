@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Most of the suite's time is LLVM's, on programs that then run once. XLA's own passes still run.
+jax.config.update("jax_disable_most_optimizations", True)
 os.environ["COLUMNS"] = "200"  # So that Rich does not wrap what the tests search for.
 
 settings.register_profile(

@@ -13,6 +13,12 @@ import accumax
 SIZE = 512
 
 
+def _long_scan(body, start, xs):
+    """The results of a scan that runs for long enough to be worth optimising, in the tests too."""
+    options = {"xla_backend_optimization_level": 2}
+    return jax.jit(lambda *args: jax.lax.scan(body, *args)[1], compiler_options=options)(start, xs)
+
+
 def _noise(key):
     return jax.random.normal(key, (SIZE,))
 
@@ -53,7 +59,7 @@ def update_errors(pattern, windows, k=4, before=(), **adam):
         return (state, plain_state), (jnp.linalg.norm(found - wanted), jnp.linalg.norm(wanted))
 
     zeros = jnp.zeros(SIZE)
-    return jax.lax.scan(window, (tx.init(zeros), plain.init(zeros)), jnp.arange(windows))[1]
+    return _long_scan(window, (tx.init(zeros), plain.init(zeros)), jnp.arange(windows))
 
 
 def mean_error(*args, **kwargs):
@@ -93,4 +99,24 @@ def language_model_errors(k, steps, width, layers, clip=None, **adam):
 
     start = params, plain.init(params), {name: tx.init(params) for name, tx in txs.items()}
     batches = text[starts + np.arange(65)].astype(np.int32)
-    return dict(zip(txs, jax.lax.scan(window, start, batches)[1].mean(0).tolist(), strict=True))
+    return dict(zip(txs, _long_scan(window, start, batches).mean(0).tolist(), strict=True))
+
+
+def pipeline_error(plain, steps):
+    """The mean relative error of `pack_moments(plain)`, along a run that `plain` steers."""
+    tx, params = (
+        accumax.pack_moments(plain),
+        {"matrix": _fixed().reshape(32, -1), "vector": _fixed()},
+    )
+
+    def step(carry, t):
+        params, state, plain_state = carry
+        noise = optax.tree.random_like(jax.random.fold_in(jax.random.key(0), t), params)
+        grads = optax.tree.add_scale(noise, 0.3, params)
+        found, state = tx.update(grads, state, params)
+        wanted, plain_state = plain.update(grads, plain_state, params)
+        error = optax.tree.norm(optax.tree.sub(found, wanted)) / optax.tree.norm(wanted)
+        return (optax.apply_updates(params, wanted), state, plain_state), error
+
+    start = params, tx.init(params), plain.init(params)
+    return float(jax.lax.scan(step, start, jnp.arange(steps))[1].mean())

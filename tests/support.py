@@ -1,5 +1,7 @@
 """What the library's tests share: a small problem, the methods, and both interfaces."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -31,7 +33,7 @@ METHODS = {
 
 
 def tolerance(method):
-    """On the distance travelled: float32 summation for exact methods, the anchor's 0.1% else."""
+    """On the distance travelled: float32 summation for exact methods, 0.1% for packed ones."""
     return 1e-3 if method.startswith("gated_adam") else 5e-5
 
 
@@ -84,14 +86,15 @@ def big_batch(tx, params, batches, state=None):
     for batch in batches:
         if count(batch):
             value, grads = grad(params, batch)
-            updates, state = update(grads, state, params, value=value)
+            is_sam = isinstance(state, optax.contrib.SAMState)  # Which takes no extra arguments.
+            updates, state = update(grads, state, params, **{} if is_sam else {"value": value})
             params = optax.apply_updates(params, updates)
     return params, state
 
 
-def streaming(tx, params, batches, size, *, weighted=False, state=None, wrap=lambda f: f):
+def streaming(tx, params, batches, size, *, weighted=False, state=None, wrap=jax.jit):
     state = tx.init(params) if state is None else state
-    update = wrap(tx.update)
+    update = wrap(optax.with_extra_args_support(tx).update)
     for batch in batches:
         for micro in micro_batches(batch, size):
             value, grads = grad(params, micro)
@@ -101,10 +104,14 @@ def streaming(tx, params, batches, size, *, weighted=False, state=None, wrap=lam
     return params, state
 
 
+@functools.lru_cache(16)  # So that a property test compiles once for many examples.
+def _step(tx, size, weight_fn):
+    return accumax.make_step(loss, tx, micro_batch_size=size, weight_fn=weight_fn)
+
+
 def fused(tx, params, batches, size, *, weighted=False, state=None, wrap=jax.jit):
     state = tx.init(params) if state is None else state
-    weight_fn = count if weighted else None
-    step = wrap(accumax.make_step(loss, tx, micro_batch_size=size, weight_fn=weight_fn))
+    step = wrap(_step(tx, size, count if weighted else None))
     for batch in batches:
         params, state, _ = step(params, state, batch)
     return params, state

@@ -11,7 +11,7 @@ import accumax
 
 PARAMS, BATCH = make_params(), make_batch(16)
 MASKED = make_batch(16, mask=[1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 1])
-CLIP, DECAY = optax.clip_by_global_norm(5.0), optax.add_decayed_weights(-1e-3)
+CLIP, DECAY = optax.clip_by_global_norm(1.0), optax.add_decayed_weights(-1e-3)
 SCHEDULE = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, 10_000))
 SGD, ADAMW = optax.sgd(0.1, 0.9), optax.adamw(optax.linear_schedule(0, 1e-3, 100))
 
@@ -21,6 +21,20 @@ def batch_norm_loss(params, batch):
     return loss(params, batch | {"x": (x - x.mean(0)[None]) / (x.std(0)[None] + 1e-3)})
 
 
+def contrastive_loss(params, batch):
+    features = batch["x"] @ params["w"]
+    return -jnp.mean(jnp.diag(jax.nn.log_softmax(features @ jnp.tanh(features).T)))
+
+
+def multi(inner):
+    return optax.MultiSteps(inner, 4).gradient_transformation()
+
+
+def planted(cause, wrap, inner=SGD):
+    """A wrapper around `MultiSteps`, where accumax would refuse it."""
+    return cause, wrap(multi(inner)), wrap(inner)
+
+
 @pytest.mark.parametrize(
     ("cause", "loss_fn", "batch"),
     [
@@ -28,6 +42,12 @@ def batch_norm_loss(params, batch):
         ("missing 1/K", lambda p, b: loss(p, b) * 16 / len(b["y"]), BATCH),
         ("unequal token counts", loss, MASKED),
         ("coupled examples", batch_norm_loss, BATCH),
+        ("coupled examples", contrastive_loss, BATCH),
+        (
+            "several denominators",
+            lambda p, b: loss(p, b) + loss(p, b | {"mask": b["y"] > 0}),
+            MASKED,
+        ),
         ("non-finite gradient", lambda p, b: loss(p, b) * jnp.nan, BATCH),
     ],
 )
@@ -70,8 +90,29 @@ def test_mistakes_in_the_loss(cause, loss_fn, batch):
             optax.chain(SGD, SCHEDULE),
         ),
         ("different optimizers", accumax.gated_sgd(0.15, 4), SGD),
+        ("missing 1/K", optax.MultiSteps(SGD, 4, use_grad_mean=False), SGD),
+        (
+            "clip on every micro-step",
+            accumax.gated_adam(0.1, 4, second_moment="mean_of_squares"),
+            optax.adam(0.1),
+        ),
+        planted("decay on every micro-step", lambda tx: optax.chain(tx, DECAY)),
+        planted("schedule on every micro-step", lambda tx: optax.chain(tx, SCHEDULE)),
+        planted("schedule on every micro-step", lambda tx: optax.chain(tx, optax.ema(0.9))),
+        planted(
+            "schedule on every micro-step",
+            lambda tx: optax.chain(optax.add_noise(1.0, 0.0, key=0), tx),
+        ),
+        planted("clip on every micro-step", lambda tx: optax.contrib.mechanize(tx, s_init=0.1)),
+        planted(
+            "state on every micro-step",
+            lambda tx: optax.contrib.schedule_free(tx, 0.1),
+            optax.sgd(0.1),
+        ),
+        planted("clip on every micro-step", lambda tx: optax.chain(optax.scale_by_sign(), tx)),
     ],
 )
+@pytest.mark.exhaustive
 def test_mistakes_in_the_pipeline(cause, tx, plain):
     assert accumax.check_equivalence(loss, PARAMS, BATCH, tx, plain, ks=[2]).causes == (cause,)
 
@@ -86,7 +127,7 @@ def test_mistakes_in_the_pipeline(cause, tx, plain):
             accumax.chain(accumax.gated_sgd(0.1, 4), DECAY, SCHEDULE),
             optax.chain(SGD, DECAY, SCHEDULE),
         ),
-        (optax.MultiSteps(ADAMW, 4), ADAMW),
+        (accumax.accumulate(ADAMW, lambda step: 2 + step % 2 * 2), ADAMW),
     ],
 )
 def test_right_set_ups(tx, plain):
@@ -94,6 +135,47 @@ def test_right_set_ups(tx, plain):
     assert report.ok, report
     assert list(report.grad_norms) == [1, 3, 8]
     np.testing.assert_allclose(list(report.grad_norms.values()), report.grad_norms[1], rtol=1e-5)
+
+
+def test_the_verdict_comes_from_the_users_own_gradients():
+    clip = optax.clip_by_global_norm(50.0)
+    tx, plain = optax.chain(clip, multi(SGD)), optax.chain(clip, SGD)
+    assert accumax.check_equivalence(loss, PARAMS, BATCH, tx, plain, ks=[2]).ok
+    large = accumax.check_equivalence(lambda *a: 100 * loss(*a), PARAMS, BATCH, tx, plain, ks=[2])
+    assert large.causes == ("clip on every micro-step",)
+
+
+def test_a_pipeline_that_takes_no_weights_fails_on_unequal_counts():
+    inner = accumax.accumulate(SGD, 4)
+    dropping = optax.GradientTransformation(inner.init, lambda g, s, p: inner.update(g, s, p))
+    for tx in (optax.MultiSteps(SGD, 4), dropping):
+        report = accumax.check_equivalence(loss, PARAMS, MASKED, tx, SGD, weight_fn=count, ks=[2])
+        assert report.causes == ("weights not used",)
+
+
+def test_lookahead_around_multisteps():
+    params = optax.LookaheadParams.init_synced(PARAMS)
+    plain = optax.lookahead(SGD, 2, 0.5)
+    assert not accumax.check_equivalence(
+        loss, params, BATCH, optax.lookahead(multi(SGD), 2, 0.5), plain, ks=[2]
+    )
+    assert accumax.check_equivalence(
+        loss, params, BATCH, accumax.accumulate(plain, 4), plain, ks=[2]
+    )
+
+
+def test_sums_in_half_precision_fail():
+    tx = optax.MultiSteps(SGD, 16, accumulator_dtype=jnp.bfloat16)
+    assert not accumax.check_equivalence(loss, PARAMS, BATCH, tx, SGD, ks=[2], tolerance=1e-3)
+
+
+def test_each_recipe_is_named_and_passes():
+    assert "map_batch" in str(accumax.check_equivalence(contrastive_loss, PARAMS, BATCH, ks=[2]))
+
+    def parts(fn):
+        return lambda *args: [fn(*args), fn(*args[:-1], args[-1] | {"mask": args[-1]["y"] > 0})]
+
+    assert accumax.check_equivalence(parts(loss), PARAMS, MASKED, weight_fn=parts(count), ks=[8])
 
 
 def test_rules_for_a_changed_batch():

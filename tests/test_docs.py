@@ -15,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [p for p in PAGES if examples.blocks(p, "python")], ids=lambda p: p.name
 )
 def test_python_examples(page, tmp_path, monkeypatch):
+    if page.name == "recipes.md":
+        pytest.importorskip("flax")
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
         examples.run(page)

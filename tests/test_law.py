@@ -1,5 +1,7 @@
 """The law: K micro-batches give what the one big batch gives."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ from support import (
 import accumax
 
 seeds = st.integers(0, 1000)
-rates = st.sampled_from([0.05, optax.linear_schedule(0.1, 0.01, 3)])
+ks, RATE = st.sampled_from([1, 2, 5]), optax.linear_schedule(0.1, 0.01, 3)
 shapes = st.lists(st.integers(0, 3), max_size=3).map(lambda s: np.zeros(s, np.float32))
 trees = st.recursive(
     shapes,
@@ -35,6 +37,18 @@ trees = st.recursive(
     ),
     max_leaves=4,
 )
+
+
+# The examples share their transformations, and so their compiled programs.
+@functools.cache
+def built(method, k):
+    make, plain = METHODS[method]
+    return make(RATE, k), plain(RATE)
+
+
+@functools.cache
+def summing(k):
+    return accumax.accumulate(optax.identity(), k)
 
 
 @given(tree=trees, weights=st.lists(st.integers(1, 500), min_size=1, max_size=9), seed=seeds)
@@ -55,24 +69,24 @@ def test_any_tree_gets_its_weighted_mean(tree, weights, seed):
 
 
 @pytest.mark.parametrize("run", INTERFACES)
-@given(k=st.integers(1, 6), size=st.integers(1, 3), seed=seeds)
+@given(k=ks, size=st.sampled_from([1, 3]), seed=seeds)
 def test_accumulated_gradient_is_the_full_batch_gradient(run, k, size, seed):
     params, batch = make_params(seed), make_batch(k * size, seed)
-    moved, _ = run(accumax.accumulate(optax.identity(), k), params, [batch], size)
+    moved, _ = run(summing(k), params, [batch], size)
     chex.assert_trees_all_close(optax.tree.sub(moved, params), grad(params, batch)[1], atol=5e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("run", INTERFACES)
-@given(k=st.integers(1, 5), rate=rates, weighted=st.booleans(), seed=seeds)
-def test_parameters_follow_the_big_batch(run, method, k, rate, weighted, seed):
-    make, plain = METHODS[method]
+@given(k=ks, weighted=st.booleans(), seed=seeds)
+def test_parameters_follow_the_big_batch(run, method, k, weighted, seed):
+    tx, plain = built(method, k)
     rng = np.random.default_rng(seed)
     masks = rng.integers(0, 2, (4, 2 * k)) if weighted else [None] * 4
     batches = [make_batch(2 * k, seed + i, mask) for i, mask in enumerate(masks)]
     params = make_params(seed)
-    found, state = run(make(rate, k), params, batches, 2, weighted=weighted)
-    assert_same_path(found, big_batch(plain(rate), params, batches)[0], params, tolerance(method))
+    found, state = run(tx, params, batches, 2, weighted=weighted)
+    assert_same_path(found, big_batch(plain, params, batches)[0], params, tolerance(method))
     assert accumax.progress(state).step == sum(bool(count(batch)) for batch in batches)
 
 

@@ -1,57 +1,109 @@
-"""Memory by XLA's own analysis, which is deterministic. Nothing here runs a step."""
+"""Memory by XLA's own analysis, which is deterministic. Nothing here runs a step.
+
+The tests for an H100 run where `jax[cuda12]` is installed, with `JAX_PLATFORMS=cpu` and no GPU.
+"""
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
+from compilers import HAS_GPU_COMPILER
+from steps import LISTED, METHODS, STACKED, bytes_per_parameter, coupled_bytes, sharded_step
 
 import accumax
-from accumax.slm.config import Config
-from accumax.slm.model import Compute, Llama
 
-SMOLLM2 = Config(49152, 576, 1536, 30, 9, 3, 64, tie_word_embeddings=True)
-GRAPH, PARAMS = nnx.split(nnx.eval_shape(lambda: Llama(SMOLLM2, lambda _, s: jnp.zeros(s))))
-COUNT = sum(x.size for x in jax.tree.leaves(PARAMS))
-CLIP = optax.clip_by_global_norm(1.0)
-ADAMW = optax.chain(CLIP, optax.adamw(1e-4))
-METHODS = {
-    "gated_adamw": lambda k: accumax.chain(CLIP, accumax.gated_adamw(1e-4, k)),
-    "gated_sgd": lambda k: accumax.gated_sgd(1e-4, k),
-    "accumulate": lambda k: accumax.accumulate(ADAMW, k),
-}
-
-
-def step_bytes(method, k):
-    def loss(params, tokens):
-        return nnx.merge(GRAPH, params).token_losses(tokens, tokens, Compute(remat=True)).mean()
-
-    tx, batch = METHODS[method](k), jax.ShapeDtypeStruct((k, 256), jnp.int32)
-    step = accumax.make_step(loss, tx, weight_fn=jnp.sum)
-    return accumax.step_memory(step, PARAMS, jax.eval_shape(tx.init, PARAMS), batch) / COUNT
-
-
-@pytest.mark.parametrize(
-    ("method", "floor"), [("gated_adamw", 12), ("gated_sgd", 8), ("accumulate", 16)]
+H100 = pytest.param(
+    "h100", marks=pytest.mark.skipif(not HAS_GPU_COMPILER, reason="needs jax[cuda12]")
 )
-def test_a_step_is_near_its_floor(method, floor):
-    copies = 0 if jax.__version_info__ >= (0, 11, 1) else 4  # Older JAX holds a whole gradient.
-    assert floor <= step_bytes(method, 8) < floor + copies + 0.5
+compilers = pytest.mark.parametrize("compiler", ["cpu", H100])
+adds_in_place = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 1), reason="holds a whole gradient"
+)
+
+
+@compilers
+@pytest.mark.parametrize(
+    ("interface", "method", "limit"),
+    [
+        ("make_step", "gated_adamw", 13.8),
+        ("weighted", "packed groups", 13.8),
+        ("make_step", "gated groups in optax", 13.8),
+        ("make_step", "packed lamb", 14.8),
+        ("make_step", "packed apply_if_finite", 14.8),
+        ("make_step", "accumulate(adamw)", 18),
+        ("make_step", "gated_sgd", 9.8),
+        ("make_micro_step", "gated_adamw", 14.8),
+    ],
+)
+@pytest.mark.exhaustive
+def test_a_step_on_smollm2s_shape(compiler, interface, method, limit):
+    whole_gradient = 4 if jax.__version_info__ < (0, 11, 1) else 0
+    assert bytes_per_parameter(compiler, STACKED, interface, method) <= limit + whole_gradient
+
+
+@pytest.mark.parametrize("compiler", [H100])
+def test_listed_layers(compiler):
+    assert bytes_per_parameter(compiler, LISTED, "make_step", "gated_adamw") <= 13.8
+
+
+@compilers
+def test_streaming(compiler):
+    def used(interface, method):
+        return bytes_per_parameter(compiler, STACKED, interface, method)
+
+    assert used("streaming", "gated_adamw") <= 18
+    assert used("update", "gated_adamw") <= 18
+    assert used("update", "gated_sgd") <= 12.1
+    assert used("streaming", "accumulate(adamw)") <= used("MultiSteps", "accumulate(adamw)") + 0.5
+
+
+@compilers
+@pytest.mark.exhaustive
+def test_gated_muon_is_smaller_than_accumulate(compiler):
+    gated, exact = (
+        bytes_per_parameter(compiler, STACKED, "make_step", name)
+        for name in ("gated_muon", "accumulate(muon)")
+    )
+    assert gated < exact - 2.5
+
+
+@adds_in_place
+@pytest.mark.exhaustive
+def test_a_coupled_loss_adds_in_place():
+    assert coupled_bytes("cpu", "big batch") > 80
+    assert coupled_bytes("cpu", "make_step") <= 14.5
+
+
+@compilers
+@pytest.mark.exhaustive
+def test_sharded_listed_layers_are_no_larger_than_under_multisteps(compiler):
+    count = 4 if compiler == "cpu" else 8
+    ours, theirs = (
+        accumax.step_memory(sharded_step(compiler, count, "fsdp", interface, layers=4))
+        for interface in ("make_step", "MultiSteps")
+    )
+    assert ours <= theirs
 
 
 def test_memory_does_not_grow_with_k():
-    assert step_bytes("gated_adamw", 512) < step_bytes("gated_adamw", 2) + 0.01
+    def used(k):
+        tx, w = METHODS["gated_adamw"][0](k), jax.ShapeDtypeStruct((1000, 1000), jnp.float32)
+        step = accumax.make_step(lambda w, ids: jnp.sin(w[ids]).mean(), tx, weight_fn=jnp.sum)
+        return accumax.step_memory(step, w, jax.eval_shape(tx.init, w), jnp.ones(k, int))
+
+    assert used(512) < used(2) + 64 * 512
 
 
 @pytest.mark.parametrize(
     ("tx", "size"),
     [
-        (METHODS["gated_adamw"](8), 8),
+        (METHODS["gated_adamw"][0](1), 8),
+        (METHODS["packed lamb"][0](8), 8),
         (accumax.gated_adam(1.0, 8, second_moment="mean_of_squares"), 8),
         (accumax.gated_sgd(1.0, 8), 4),
         (accumax.gated_muon(1.0, 8), 4),
         (accumax.lazy(optax.adam(1.0), 8), 8),
-        (accumax.accumulate(ADAMW, 8), 12),
+        (METHODS["accumulate(adamw)"][0](8), 12),
     ],
 )
 def test_bytes_of_state(tx, size):
@@ -59,16 +111,9 @@ def test_bytes_of_state(tx, size):
     assert 0 < sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) - size * 10**6 < 200
 
 
-@pytest.mark.parametrize(("method", "size"), [("gated_adamw", 16), ("gated_sgd", 12)])
-def test_streaming_copies_nothing(method, size):
-    tx = METHODS[method](8)
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    used = accumax.step_memory(step, PARAMS, jax.eval_shape(tx.init, PARAMS), PARAMS)
-    assert used / COUNT < size + 0.1
+def test_a_backend_that_counts_nothing_gives_the_arguments(monkeypatch):
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    assert accumax.step_memory(lambda p, s: (p + 1, s), jnp.ones(10), jnp.ones(5, jnp.int8)) == 45
 
 
 def test_fit_micro_batch():

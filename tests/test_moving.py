@@ -3,7 +3,6 @@
 import chex
 import jax
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from support import (
     METHODS,
@@ -29,6 +28,7 @@ OTHERS = {
 
 
 def saved_and_restored(state, like, folder):
+    ocp = pytest.importorskip("orbax.checkpoint")
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "state", state)
         checkpointer.wait_until_finished()
@@ -64,6 +64,7 @@ def test_a_plain_job_moves_there_and_back(method):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("there", "back"), [(4, 12), (7, 13)])
+@pytest.mark.exhaustive
 def test_a_multisteps_job_moves_there_and_back(method, there, back):
     tx, plain = METHODS[method][0](RATE, 4), METHODS[method][1](RATE)
     if method in ("accumulate", "gated_adamw"):

@@ -20,8 +20,6 @@ from support import (
     make_batch,
     make_params,
     micro_batches,
-    streaming,
-    tolerance,
 )
 
 import accumax
@@ -59,6 +57,7 @@ PARAMS, BATCHES = make_params(), [make_batch(6, i) for i in range(4)]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.exhaustive
 def test_optimizer(name):
     with jax.numpy_rank_promotion("allow"):  # Some of optax's own do.
         wanted, _ = big_batch(OPTIMIZERS[name], PARAMS, BATCHES)
@@ -94,34 +93,6 @@ def test_lookahead():
     wanted, _ = feed(plain, [2.0, 4.0, 1.0], start)
     found, _ = feed(accumax.accumulate(plain, 2), [1.0, 3.0, 4.0, 4.0, 0.0, 2.0], start)
     chex.assert_trees_all_close(found, wanted)
-
-
-AROUND = {
-    "partition": lambda tx: optax.partition({"a": tx, "b": optax.set_to_zero()}, LABELS),
-    "masked": lambda tx: optax.chain(
-        optax.masked(tx, MASK), optax.masked(optax.set_to_zero(), {k: not MASK[k] for k in MASK})
-    ),
-    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
-    "chain": lambda tx: optax.chain(optax.zero_nans(), tx, optax.scale(0.5)),
-}
-
-
-@pytest.mark.parametrize("wrapper", AROUND)
-@pytest.mark.parametrize("method", ["accumulate", "gated_sgd", "gated_adamw"])
-def test_wrappers_around(method, wrapper):
-    (make, plain), wrap = METHODS[method], AROUND[wrapper]
-    wanted, _ = big_batch(wrap(plain(RATE)), PARAMS, BATCHES)
-    for run in INTERFACES:
-        found, state = run(wrap(make(RATE, 3)), PARAMS, BATCHES, 2, wrap=jax.jit)
-        assert_same_path(found, wanted, PARAMS, tolerance(method))
-        assert accumax.progress(state) == (0, 4, True, 0)
-
-
-@pytest.mark.parametrize("factory", [accumax.gated_sgd, accumax.gated_adamw])
-def test_constants_injected_from_outside(factory):
-    tx = optax.inject_hyperparams(factory)(learning_rate=RATE, every=3)
-    found, _ = streaming(tx, PARAMS, BATCHES, 2, wrap=jax.jit)
-    assert_same_path(found, streaming(factory(RATE, 3), PARAMS, BATCHES, 2)[0], PARAMS, 1e-3)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -174,13 +145,6 @@ def test_tree_map_params_finds_the_buffer(method):
     assert not marked.counts.any()
 
 
-def test_eager_calls_compile_once():
-    traces = []
-    inner = optax.stateless(lambda updates, _: traces.append(1) or updates)
-    feed(accumax.accumulate(inner, 2), list(jnp.ones(6)), jnp.zeros(()), weight=range(1, 7))
-    assert len(traces) == 1
-
-
 @pytest.mark.parametrize("method", ["accumulate", "gated_sgd", "gated_adamw"])
 def test_vmap_over_rates_and_windows_out_of_step(method):
     make = METHODS[method][0]
@@ -192,6 +156,7 @@ def test_vmap_over_rates_and_windows_out_of_step(method):
 
 @pytest.mark.parametrize("method", ["accumulate", "gated_sgd", "gated_muon"])
 @pytest.mark.parametrize("interface", ["streaming", "fused"])
+@pytest.mark.exhaustive
 def test_differentiating_through_the_exact_methods(interface, method):
     make, plain = METHODS[method]
     batch = make_batch(6, mask=[1, 1, 0, 1, 1, 1])

@@ -60,7 +60,9 @@ class Transformer:
             return x + (jax.nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"], None
 
         layer = jax.checkpoint(layer) if self.remat else layer
-        x = params["embed"][tokens]
+        # On an explicit mesh, a gather must be told how its result is divided.
+        spec = jax.typeof(tokens).sharding.spec
+        x = params["embed"].at[tokens].get(out_sharding=spec if any(spec) else None)
         if self.stacked:
             x, _ = jax.lax.scan(layer, x, params["layers"])
         else:

@@ -27,7 +27,7 @@ _ADVICE = {
     "as `weight_fn` or `weight=`.",
     "several denominators": "The loss adds means over different counts. Return them as a tree, "
     "and the same tree of counts from `weight_fn`.",
-    "weights not used": "The micro-batches' counts differ, but the pipeline averages them alike, as "
+    "weights not used": "The micro-batches' counts differ, but the pipeline weighs them alike, as "
     "`MultiSteps` does. Use `accumax.accumulate` with `weight=`, or `accumax.make_step`.",
     "coupled examples": "The loss is no mean over separate examples. For a contrastive, Dice or "
     "load-balancing loss, compute the per-example features with `accumax.map_batch` and do not "
@@ -95,8 +95,8 @@ def check_equivalence(
 
     The verdict rests on your own gradients. The accumulated gradient is compared with `jax.grad` of
     the whole batch. If `tx` is given, it is then fed your micro-gradients for five windows, beside
-    `plain` on their mean; before the last two, both pipelines' counts jump ahead, so that a schedule
-    which runs too fast shows. A clip that these gradients never reach is not reported.
+    `plain` on their mean; before the last two, both pipelines' counts jump ahead, so that a
+    schedule which runs too fast shows. A clip that these gradients never reach is not reported.
 
     Use a batch that fits in memory whole, and turn dropout off.
 
@@ -145,7 +145,7 @@ def check_equivalence(
         return flat(jax.tree.map(lambda g, like: g.astype(like.dtype), grads, gradient))
 
     def source(weigh: Callable[[Tree], Any] | None) -> Source:
-        def micro_gradients(params: Tree, window: int, k: int) -> list[tuple[Any, Tree, float]]:
+        def micro_gradients(params: Tree, window: int, k: int) -> list[Any]:
             if k > examples:
                 raise ValueError(f"A batch of {examples} cannot fill a window of {k}. Enlarge it.")
             # The batch's own order first, since sorted or padded data makes its own differences.
@@ -168,8 +168,6 @@ def check_equivalence(
 
     gradient = plainly(params, batch)[1]
     pipelines = None if tx is None else Pipelines(tx, plain, params, gradient, every)
-    if pipelines and 1 < pipelines.k <= examples:
-        sizes = dict(sorted((sizes | {pipelines.k: examples // pipelines.k}).items()))
     grads = {1: flat(gradient)} | {k: accumulated(size) for k, size in sizes.items()}
     errors = {k: relative_error(g, grads[1]) for k, g in grads.items()}
     norms = {k: float(np.linalg.norm(g)) for k, g in grads.items()}

@@ -17,7 +17,7 @@ from accumax._window.state import WindowState
 _JUMPS = (1, 1, 30, 30)
 
 # `(params, window, k)` to each of k micro-batches' loss, gradient and weight.
-Source = Callable[[Tree, int, int], Sequence[tuple[Any, Tree, float]]]
+Source = Callable[[Tree, int, int], Sequence[Any]]
 
 
 def flat(tree: Tree) -> np.ndarray:
@@ -83,7 +83,7 @@ class Pipelines:
         result, params, (state, plain_state) = Run(), self.params, self.first
         for window, jump in enumerate((*_JUMPS, 1)):
             micros = source(params, window, self.length(state) if window else self.k)
-            total, moved = sum(weight for *_, weight in micros), 0
+            total, moved = sum(weight for *_, weight in micros), np.zeros(())
             mean = optax.tree.zeros_like(widened(micros[0][:2]))
             for i, (loss, grads, weight) in enumerate(micros, 1):
                 takes_weights = weighted and find(state, WindowState)
@@ -95,7 +95,7 @@ class Pipelines:
                     mean = optax.tree.add(mean, scaled(weight / total, widened((loss, grads))))
             loss, grads = optax.tree.cast_like(mean, micros[0][:2])
             updates, plain_state = self.feed(1, grads, plain_state, params, value=loss)
-            result.found.append(np.asarray(moved))
+            result.found.append(moved)
             result.wanted.append(flat(updates))
             if moving and window < 2:
                 params = jax.tree.map(_moved, params, updates)

@@ -5,14 +5,14 @@ c·|c|·R·√v / 2047², close to the momentum. The buffer started each window 
 times β₁/(1 − β₁). After an update, the moments were advanced only by the next call.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from accumax._trees import Scalar, Tree, ratio
+from accumax._trees import Scalar, Tree, ratio, select
 from accumax._window.state import Fields
 from accumax._window.upgrade import Optional
 
@@ -38,6 +38,7 @@ def layout(adam: optax.ScaleByAdamState) -> AnchoredAdamState:
 
 def moments(stored: Fields, b1: Scalar, b2: Scalar) -> optax.ScaleByAdamState:
     adam = stored.stages.optimizer[0]
+    structure: Any
     buffers, structure = jax.tree.flatten(stored.buffer)
     gains = [1] * len(buffers) if adam.gain is None else adam.gain
     parts = map(structure.flatten_up_to, (adam.word, adam.mu, adam.nu))
@@ -49,11 +50,10 @@ def moments(stored: Fields, b1: Scalar, b2: Scalar) -> optax.ScaleByAdamState:
             m = code * jnp.abs(code) * (adam.bound / 2047**2) * jnp.sqrt(v)
         if m is None or v is None:
             raise ValueError("The stored state lacks Adam's moments. Restore the whole checkpoint.")
-        if stored.updated:
-            m, v = b1 * m + (1 - b1) * buffer, b2 * v + (1 - b2) * jnp.abs(buffer) ** 2
-        elif not stored.pending:
-            m = m + ratio(1 - b1, b1) * gain * buffer
+        advanced = b1 * m + (1 - b1) * buffer, b2 * v + (1 - b2) * jnp.abs(buffer) ** 2
         # Inside a window, what the anchor missed stays in the buffer, and reaches m at the close.
+        mended = jnp.where(stored.pending, m, m + ratio(1 - b1, b1) * gain * buffer)
+        m, v = select(stored.updated, advanced, (mended, v))
         pairs.append((m.astype(buffer.dtype), v.astype(buffer.dtype)))
-    mu, nu = (structure.unflatten(pair[i] for pair in pairs) for i in (0, 1))
+    mu, nu = (jax.tree.unflatten(structure, [pair[i] for pair in pairs]) for i in (0, 1))
     return optax.ScaleByAdamState(adam.count, mu, nu)

@@ -22,8 +22,8 @@ def pack_moments(inner: optax.GradientTransformation) -> optax.GradientTransform
 
     That frees the 4 bytes per parameter that an accumulator takes, so
     `accumulate(pack_moments(inner), every)` needs no more memory than `inner` alone. Each update
-    unpacks the moments, runs `inner` unchanged in float32, and packs them again. At Adam's default β
-    the update is within 0.2% of `inner`'s own.
+    unpacks the moments, runs `inner` unchanged in float32, and packs them again. At Adam's default
+    β the update is within 0.2% of `inner`'s own.
 
     It finds Adam anywhere in `inner`: in AdamW, NAdam, RAdam, LAMB and Muon, and inside `chain`,
     `partition`, `masked`, `inject_hyperparams` and `apply_if_finite`. Float64 and complex leaves
@@ -110,6 +110,8 @@ def _check_moments(graph: Graph) -> None:
     olds, news = (find(s, optax.ScaleByAdamState) for s in (graph.inputs[1], graph.outputs))
     for old, new in zip(olds, news, strict=True):
         for mu, nu in zip(jax.tree.leaves(new.mu), jax.tree.leaves(new.nu), strict=True):
+            if nu.aval.dtype != jnp.float32:  # It stays exact.
+                continue
             squared = [
                 x for value in _sources([nu], _WEIGHING | _SIZES) for x in _roots(graph, value)
             ]
@@ -139,8 +141,8 @@ def _sources(values: list[Value], through: Collection[str]) -> set[Value]:
 
 
 def _roots(graph: Graph, value: Value) -> list[Value]:
-    """What `value` is the square of, if anything. For a complex x, that is written `x̄·x`."""
+    """What `value` is the square of, if anything. That may be written `c·x·x`."""
     if value.operation and value.operation.name == "mul":
-        left, right = (_sources([x], _SIZES) for x in value.operation.inputs)
+        left, right = (_sources([x], _SIZES | {"mul"}) for x in value.operation.inputs)
         return list(left & right)
     return [root] if (root := graph.root_of(value)) else []

@@ -4,12 +4,12 @@
     bit 12       the sign of m
     bits 11-0    the level 4096·|m| / (|m| + a·√v)
 
-The level needs no bound on |m| / √v, so it knows nothing of β. It is finest where |m| = a·√v, and the
-knee a follows that ratio as it falls over a run's first steps.
+The level needs no bound on |m| / √v, so it knows nothing of β. It is finest where |m| = a·√v, and
+the knee a follows that ratio as it falls over a run's first steps.
 
-Rounding v to nearest would stall it, since it changes by about its last bit per step. So a dither is
-added before both moments are cut short, and taken off again when they are read. That leaves an error
-with no bias, and with half the variance of stochastic rounding.
+Rounding v to nearest would stall it, since it changes by about its last bit per step. So a dither
+is added before both moments are cut short, and taken off again when they are read. That leaves an
+error with no bias, and with half the variance of stochastic rounding.
 """
 
 from typing import Any, NamedTuple

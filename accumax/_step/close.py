@@ -59,14 +59,11 @@ def close(
         updates, stages = window.run(
             state._replace(stages=stages), Call(params, call.template, extras)
         )
-        return updates, stages, mean_of(state) if has_mean else None
+        mean = scaled(ratio(state.unit, state.weight), state.buffer)
+        return updates, stages, mean if has_mean else None
 
     params, stages, norm = apply_when(gate, update, call.params, state.stages, replicas)
     return params, state._replace(stages=stages), {"grad_norm": norm} if has_mean else {}
-
-
-def mean_of(state: Fields) -> Tree:
-    return scaled(ratio(state.unit, state.weight), state.buffer)
 
 
 def accepted(extras: dict[str, Any], state: Tree) -> dict[str, Any]:

@@ -35,10 +35,10 @@ def value_and_grad(
         (loss, aux), grads = fn(...)  # has_aux
         scale, finite, loss, grads = fn(..., loss_scale=scale)  # Flax's DynamicScale
 
-    The value has the form that `loss_fn` returns, with a tree of means added up. The options and the
-    keywords `key=`, `model_state=` and `loss_scale=` are those of `make_step`, and `skip_nonfinite`
-    is that of `accumulate`. Under a loss scale, the gradients come back unscaled and in float32. A
-    batch of no weight gives a NaN loss and zero gradients.
+    The value has the form that `loss_fn` returns, with a tree of means added up. The options and
+    the keywords `key=`, `model_state=` and `loss_scale=` are those of `make_step`, and
+    `skip_nonfinite` is that of `accumulate`. Under a loss scale, the gradients come back unscaled
+    and in float32. A batch of no weight gives a NaN loss and zero gradients.
 
     `params` may be a whole model. An NNX module gives what `nnx.value_and_grad` gives, and its
     random streams and statistics advance with each micro-batch. An Equinox model gives what

@@ -1,4 +1,4 @@
-"""Per-example outputs of a whole batch in a micro-batch's memory, for losses that couple examples."""
+"""Per-example outputs of a whole batch in a micro-batch's memory, for coupled losses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +21,9 @@ def map_batch(
         outputs = mapped(params, batch, *args, key=None, **kwargs)
 
     `fn(params, micro_batch, *args, **kwargs)` returns arrays with a value per example. They come
-    back for the whole batch, in its order, so a contrastive, Dice or load-balancing loss can be taken
-    of them. Its gradient is the big batch's: the backward pass runs `fn` again on each micro-batch
-    (GradCache, arXiv 2101.06983), which costs one more forward pass.
+    back for the whole batch, in its order, so a contrastive, Dice or load-balancing loss can be
+    taken of them. Its gradient is the big batch's: the backward pass runs `fn` again on each
+    micro-batch (GradCache, arXiv 2101.06983), which costs one more forward pass.
 
     A remainder runs as one more, smaller micro-batch. With `key`, micro-batch i gets
     `key=fold_in(key, i)` in both passes, and so the same dropout. `batch_axis` is that of
@@ -52,7 +52,7 @@ def map_batch(
         for (path, x), axis in zip(jax.tree.leaves_with_path(shapes), axes, strict=True):
             if axis is None:
                 raise ValueError(
-                    f"`fn` must return values per example, but its output{jax.tree_util.keystr(path)} "
+                    f"`fn` must return values per example. `output{jax.tree_util.keystr(path)}` "
                     f"has shape {x.shape} whatever the batch. Take means of the result of "
                     "`map_batch`, not inside `fn`."
                 )

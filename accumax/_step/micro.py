@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._step.close import close, mean_of
-from accumax._step.models import arrays_of
+from accumax._step.close import close
+from accumax._step.models import arrays_of, on_arrays
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName
 from accumax._step.routes import add_batch
 from accumax._step.split import batch_size
 from accumax._step.sweep import Sweep
-from accumax._trees import Tree, differentiated
+from accumax._trees import Tree, differentiated, ratio
 from accumax._window import extras, refusals
 from accumax._window.method import Call, Kind
 from accumax._window.state import Fields, WindowState, pack, unpack
@@ -36,7 +36,7 @@ def make_micro_step(
     per_example: Callable[[Tree], Tree] | None = None,
     axis_name: AxisName | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
-    """Builds a training step that takes one micro-batch a call, and updates when the window is full.
+    """Builds a training step that takes one micro-batch a call, and updates once per window.
 
         params, state, metrics = step(params, state, micro_batch, *args, flush=False, **kwargs)
 
@@ -46,11 +46,12 @@ def make_micro_step(
     Each micro-batch weighs its examples, or what `weight_fn` says. `flush=` and `total_weight=` are
     those of `tx.update`, and the total is in those same units. The options, `key=` and
     `model_state=` are those of `make_step`. With one key for a whole window, the micro-batches get
-    the keys that `make_step` gives them. With `axis_name`, the gradients cross devices on each call.
+    the keys that `make_step` gives them. With `axis_name`, the gradients cross devices on each
+    call.
 
     `metrics` describes the window so far, and so the whole window when `"updated"` is true: its
-    `"loss"`, `"weight"`, `"grad_norm"` if the method sees the mean gradient, and up to seven scalars
-    of `"aux"`. Arrays in the aux are those of this micro-batch.
+    `"loss"`, `"weight"`, `"grad_norm"` if the method sees the mean gradient, and up to seven
+    scalars of `"aux"`. Arrays in the aux are those of this micro-batch.
 
     Example:
         >>> import accumax, jax, jax.numpy as jnp, optax
@@ -89,7 +90,7 @@ def make_micro_step(
         if inputs.loss_scale is not None:
             raise ValueError("A loss scale needs the whole window: use `accumax.make_step`.")
         arrays, rebuild = arrays_of(params)
-        pure = objective.of_converted(rebuild)
+        pure = on_arrays(objective, params)
         params, *rest, model_state = run(
             window, pure, inputs, arrays, state, jnp.asarray(flush), total
         )
@@ -124,7 +125,7 @@ def _micro_step(
     if total is not None:
         total = total / worth
     elif objective.axis_name:
-        total = window.opened(old).length * sweep.replicas.sum(1)
+        total = window.opened(old).length * sweep.replicas.count
 
     state = window.opened(old, unit=jnp.where(old.pending, old.unit, sweep.unit), total=total)
 
@@ -159,8 +160,8 @@ def _norm_so_far(state: Fields, sweep: Sweep) -> jax.Array:
     norm: Any = optax.tree.norm
     if sweep.replicas.holds_shards(state.buffer):
         whole = over_whole_arrays(optax.tree.norm, sweep.replicas.axes)
-        norm = lambda mean: sweep.replicas.combine(jax.lax.pmax, whole(mean))  # noqa: E731
-    return jnp.where(state.pending, norm(mean_of(state)), jnp.nan)
+        norm = lambda buffer: sweep.replicas.combine(jax.lax.pmax, whole(buffer))  # noqa: E731
+    return ratio(state.unit, state.weight, jnp.nan) * norm(state.buffer)
 
 
 def _aux_so_far(state: Fields, sweep: Sweep, aux: Tree, weight: jax.Array) -> tuple[Fields, Tree]:
@@ -172,4 +173,4 @@ def _aux_so_far(state: Fields, sweep: Sweep, aux: Tree, weight: jax.Array) -> tu
             table, so_far = table.add(f"aux{jax.tree_util.keystr(path)}", x, weight, rule)
             x = so_far.astype(x.dtype)
         leaves.append(x)
-    return state._replace(extras=table), structure.unflatten(leaves)
+    return state._replace(extras=table), jax.tree.unflatten(structure, leaves)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from accumax._step.objective import Objective
-from accumax._trees import Tree, find
+from accumax._trees import Tree, differentiated, find
 from accumax._xla.eager import is_array, split_arrays
 
 
@@ -22,6 +22,11 @@ def arrays_of(model: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     _, rebuild = split_arrays(model)
     arrays = jax.tree.map(lambda x: jnp.asarray(x) if is_array(x) else None, model)
     return arrays, lambda arrays: rebuild(jax.tree.leaves(arrays))
+
+
+def on_arrays(objective: Objective, model: Tree) -> Objective:
+    """The same loss as a function of the part of `arrays_of(model)` that is differentiated."""
+    return objective.of_converted(arrays_of(differentiated(model))[1])
 
 
 def is_equinox(model: Tree) -> bool:
@@ -37,8 +42,8 @@ def is_nnx(model: Tree) -> bool:
 def split_nnx(objective: Objective, module: Any) -> tuple[Objective, Tree, Tree]:
     """The same loss as a function of a module's parameters, with all else as `model_state`.
 
-    The rest, such as random streams and running statistics, then passes from each micro-batch to the
-    next. Returns that loss, the parameters and the rest, which is `None` if there is none.
+    The rest, such as random streams and running statistics, then passes from each micro-batch to
+    the next. Returns that loss, the parameters and the rest, which is `None` if there is none.
     """
     nnx = sys.modules["flax.nnx"]
     if objective.has_state:

@@ -77,8 +77,8 @@ class Objective:
             if any(a is not b for a, b in zip(before, jax.tree.leaves(model), strict=False)):
                 raise ValueError(
                     "`loss_fn` changed the model that it was given, as NNX's dropout and BatchNorm "
-                    "do, and that change would be lost. Pass what changes as `model_state`, or give "
-                    "the module to `accumax.value_and_grad`."
+                    "do, and that change would be lost. Pass what changes as `model_state`, or "
+                    "give the module to `accumax.value_and_grad`."
                 )
             return output
 
@@ -110,8 +110,8 @@ class Objective:
             or (isinstance(loss, tuple) and not more and self.weight_fn is None)
         ):
             raise TypeError(
-                "`loss_fn` must return a scalar mean loss, or a dict of them: `loss`; `(loss, aux)` "
-                "with `has_aux`; `(loss, model_state)` with `has_state`; or `(loss, (aux, "
-                f"model_state))` with both. It returned the shapes {jax.tree.map(jnp.shape, output)}."
+                "`loss_fn` must return a scalar mean loss, or a dict of them: `loss`; `(loss, "
+                "aux)` with `has_aux`; `(loss, model_state)` with `has_state`; or `(loss, (aux, "
+                f"model_state))` with both. It returned shapes {jax.tree.map(jnp.shape, output)}."
             )
         return loss, rest if both else (None, rest) if self.has_state else (rest, None)  # type: ignore[return-value]

@@ -1,5 +1,6 @@
 """What a step does across the replicas of a `shard_map`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,10 @@ class Replicas:
 
     def index(self) -> jax.Array | int:
         return lax.axis_index(self.axes) if self.axes else 0
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(lax.axis_size, self.axes))
 
     def combine(self, collective: Callable[..., Any], tree: Tree) -> Tree:
         return collective(self.local(tree), self.axes) if self.axes else tree
@@ -53,7 +58,7 @@ class Replicas:
         return tuple(axis for axis in self.axes if axis not in varying_axes(x))
 
     def start(self, buffer: Tree) -> Tree:
-        """Leaves what the buffer starts at on one of its copies, so that `finish` counts it once."""
+        """Leaves what the buffer holds on one of its copies, so that `finish` counts it once."""
 
         def start(x: jax.Array) -> jax.Array:
             axes = self._copies(x)
@@ -69,7 +74,7 @@ class Replicas:
             alike = [i for i, over in enumerate(copies) if over == axes]
             for i, total in zip(alike, lax.psum([leaves[i] for i in alike], axes), strict=True):
                 leaves[i] = total
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def from_first(self, able: jax.Array, tree: Tree) -> Tree:
         """`tree` as the first replica that is `able` has it."""
@@ -95,7 +100,7 @@ class Replicas:
             fold = lambda key: jax.random.fold_in(key, self.index())  # noqa: E731
             for _ in range(x.ndim - is_raw_key):
                 fold = jax.vmap(fold)
-            return select(self.index() == 0, self.local(x), fold(self.local(x)))
+            return select(jnp.equal(self.index(), 0), self.local(x), fold(self.local(x)))
 
         return self.local(jax.tree.map(own, model_state))
 
@@ -122,7 +127,8 @@ class Replicas:
         """
         named, structure = jax.tree.flatten_with_path(params)
         whole = {path: i for i, (path, p) in enumerate(named) if self._copies(p) == self.axes}
-        leaves, cuts = [p for _, p in named], {}
+        leaves = [p for _, p in named]
+        cuts: dict[int, tuple[tuple[str, ...], int]] = {}
         for path, x in jax.tree.leaves_with_path(state) if self.axes else ():
             over = tuple(axis for axis in self.axes if axis in varying_axes(x))
             i = next((whole[path[n:]] for n in range(len(path) + 1) if path[n:] in whole), None)
@@ -133,11 +139,11 @@ class Replicas:
                     cuts[i] = over, axis
 
         def gathered(shards: Tree, to: str = "varying") -> Tree:
-            return structure.unflatten(
-                lax.all_gather(x, cuts[i][0], axis=cuts[i][1], tiled=True, to=to)
-                if i in cuts
-                else x
-                for i, x in enumerate(jax.tree.leaves(shards))
-            )
+            if not cuts:
+                return shards
+            leaves = jax.tree.leaves(shards)
+            for i, (over, axis) in cuts.items():
+                leaves[i] = lax.all_gather(leaves[i], over, axis=axis, tiled=True, to=to)
+            return jax.tree.unflatten(structure, leaves)
 
-        return structure.unflatten(leaves), gathered
+        return jax.tree.unflatten(structure, leaves), gathered

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from accumax._trees import Tree
+from accumax._xla.sharding import reshaped
 
 
 def batch_axes(batch: Tree, axis: Tree = 0) -> Tree:
@@ -102,10 +103,13 @@ class Split:
         return carry, [full, last]
 
     def join(self, parts: list[jax.Array], axis: int) -> jax.Array:
-        """One array of what `scan` has stacked, with the examples on `axis` in the batch's order."""
+        """What `scan` has stacked, with the examples on `axis` in the batch's order."""
         grouped = [_unmerge(part, axis + 1, self._groups) for part in parts]
         shares = [merge(jnp.moveaxis(part, 0, axis + 1), axis + 1) for part in grouped]
         return merge(jnp.concatenate(shares, axis + 1), axis)
+
+    def twice(self, micro: Tree) -> Tree:
+        return jax.tree.map(lambda x, axis: jnp.concatenate([x, x], axis), micro, self.axes)
 
     def example_axes(self, fn: Callable[[Tree], Tree]) -> tuple[Tree, list[int | None]]:
         """The shapes of `fn(micro_batch)`, and in each the axis that grows with it, if one does."""
@@ -115,11 +119,8 @@ class Split:
         if not any(n % self.size == 0 for x in leaves for n in x.shape):
             return shapes, [None] * len(leaves)
 
-        def of_twice(micro: Tree) -> Tree:
-            return fn(jax.tree.map(lambda x, a: jnp.concatenate([x, x], a), micro, self.axes))
-
         try:
-            larger = jax.tree.leaves(jax.eval_shape(of_twice, micro))
+            larger = jax.tree.leaves(jax.eval_shape(lambda micro: fn(self.twice(micro)), micro))
         except (TypeError, ValueError):  # `fn` takes one size only, so the shapes must tell.
             return shapes, [0 if x.shape[:1] == (self.size,) else None for x in leaves]
         axes = []
@@ -137,9 +138,10 @@ class Split:
 
 def merge(x: jax.Array, axis: int) -> jax.Array:
     """Makes one axis of `axis` and the next."""
-    return lax.collapse(x, axis, axis + 2)
+    shape = *x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]
+    return reshaped(x, shape, lambda s: (*s[:axis], s[axis] or s[axis + 1], *s[axis + 2 :]))
 
 
 def _unmerge(x: jax.Array, axis: int, groups: int) -> jax.Array:
-    shape = jnp.shape(x)
-    return jnp.reshape(x, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
+    shape = *x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]
+    return reshaped(x, shape, lambda spec: (*spec[: axis + 1], None, *spec[axis + 1 :]))

@@ -1,35 +1,30 @@
 """The pass over a batch: each micro-batch's forward and backward, summed into a buffer."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from accumax._methods.exact import Exact
-from accumax._step.aux import Aux, weighted_mean
+from accumax._step.forward import Forward, PerExample
 from accumax._step.objective import Inputs, Objective
+from accumax._step.outputs import Aux
 from accumax._step.replicas import Replicas
-from accumax._step.split import Split
+from accumax._step.split import Split, batch_size
 from accumax._step.weights import Weights
 from accumax._trees import (
     Scalar,
     Tree,
     differentiated,
     is_absent,
-    ratio,
-    scaled,
     select,
-    zero_buffer,
     zero_unless,
 )
-from accumax._window.gradients import is_kept, read_gradients, template_of
+from accumax._window.gradients import is_kept, template_of
 from accumax._window.method import GATED, LINEAR, Call, Method
 from accumax._xla.gates import when
-from accumax._xla.refs import add_gradient, pull
 from accumax._xla.sharding import pin_to_trip, typed_like
 from accumax._xla.shards import collectives
 
@@ -46,6 +41,17 @@ class Sums(NamedTuple):
     weight: jax.Array  # What the buffer has gained, in the window's units.
     skipped: jax.Array
     metrics: dict[str, Any]
+
+
+class _Lap(NamedTuple):
+    """One pass over all micro-batches."""
+
+    method: Method
+    counts: jax.Array
+    factors: jax.Array  # What each micro-batch's terms are to count for in the buffer.
+    added: jax.Array | None = None  # What an earlier lap has added them at.
+    skips: bool = False
+    boost: Scalar = 1.0
 
 
 class _Carry(NamedTuple):
@@ -110,8 +116,8 @@ class Sweep:
         def aux_of(micro: Tree) -> Tree:
             return self._loss(self.trained, micro, 0, inputs.model_state)[1][0]
 
-        found = self.split.example_axes(aux_of) if objective.has_aux else (None, [])
-        self.aux = Aux(*found, objective.reduce_aux)
+        aux, axes = self.split.example_axes(aux_of) if objective.has_aux else (None, [])
+        self.aux = Aux(aux, axes, objective.reduce_aux)
         self.in_step = bool(replicas.axes) and self._holds_collectives()
 
     def _loss(
@@ -124,7 +130,7 @@ class Sweep:
             is_leaf=is_absent,
         )
         if (key := self.inputs.key) is not None:
-            number = self.first_index * self.replicas.sum(1) + index
+            number = self.first_index * self.replicas.count + index
             key = jax.random.fold_in(key, self.replicas.index() * len(self.split.sizes) + number)
             key = key if example is None else jax.random.fold_in(key, example)
         loss, rest = self.objective(params, micro, self.inputs, key, model_state)
@@ -174,9 +180,8 @@ class Sweep:
             replicas.own_streams(model_state),
             *replicas.local((self.aux.first_totals(), (zero, zero) if measure_noise else None)),
         )
-        factors = weights.factors(weights.counts)
-        visit = partial(self._visit, method, skips, weights.counts, factors, None, boost)
-        end, records = self.split.scan(visit, start)
+        lap = _Lap(method, weights.counts, weights.factors(weights.counts), None, skips, boost)
+        end, records = self.split.scan(partial(self._visit, lap), start)
 
         losses, kept = (jnp.concatenate(xs) for xs in zip(*(r[:2] for r in records), strict=True))
         counts = jnp.where(kept[:, None], weights.counts, 0)
@@ -185,9 +190,7 @@ class Sweep:
         if skips and mends and (method.kind in GATED or weights.several):
             # This buffer cannot be rescaled to the weight that is left. So if a micro-batch has
             # been dropped, a second pass raises the others to their true shares.
-            again = partial(
-                self._visit, method, False, counts, weights.factors(counts), factors, 1.0
-            )
+            again = partial(self._visit, _Lap(method, counts, weights.factors(counts), lap.factors))
             total = when(
                 skipped > 0,
                 lambda total: self.split.scan(again, start._replace(buffer=total))[0].buffer,
@@ -210,12 +213,9 @@ class Sweep:
         return Sums(total, end.optimizer, model_state, self.worth * weight, skipped, metrics)
 
     def _check(self, method: Method, measure_noise: bool) -> None:
-        whole = (
-            "`per_example`" if self.objective.per_example
-            else "`measure_noise`" if measure_noise
-            else None if method.kind in LINEAR
-            else method.name
-        )  # fmt: skip
+        whole = None if method.kind in LINEAR else method.name
+        whole = "`measure_noise`" if measure_noise else whole
+        whole = "`per_example`" if self.objective.per_example else whole
         if whole and (self.in_step or self.weights.several):
             cause = "holds collectives" if self.in_step else "has several counts"
             raise ValueError(
@@ -223,24 +223,13 @@ class Sweep:
                 "not give. Leave it out, or use `accumax.accumulate`."
             )
 
-    def _visit(
-        self,
-        method: Method,
-        skips: bool,
-        counts: jax.Array,
-        factors: jax.Array,
-        added: jax.Array | None,
-        boost: Scalar,
-        carry: _Carry,
-        index: Any,
-        micro: Tree,
-    ) -> tuple[_Carry, _Record]:
-        """One micro-batch. If it has been `added` at other factors before, only the rest is."""
-        replicas, count = self.replicas, counts[index]
+    def _visit(self, lap: _Lap, carry: _Carry, index: Any, micro: Tree) -> tuple[_Carry, _Record]:
+        """One micro-batch."""
+        replicas, count = self.replicas, lap.counts[index]
         filled = count.sum() != 0
-        size = jax.tree.leaves(micro)[0].shape[jax.tree.leaves(self.split.axes)[0]]
+        size = batch_size(micro, self.split.axes)
         blank = _Record(0 * count, filled | True, self.aux.blank_rows(size, self.split.size))
-        may_be_empty = self.objective.weight_fn is not None or added is not None
+        may_be_empty = self.objective.weight_fn is not None or lap.added is not None
         data = micro
         if self.in_step and may_be_empty:
             # A replica with nothing to add must still join the collectives. It runs another's data
@@ -249,24 +238,24 @@ class Sweep:
 
         def work(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
             old = both[0]
-            factor = 1.0 if self.weights.even and added is None else factors[index]
-            losses, (aux, model_state), add = self._backward(method, skips, old, data, index, count)
-            before = None if added is None else added[index]
-            buffer, optimizer, kept = add(factor, before, boost)
+            forward = self._forward(data, index, old.model_state, count)
+            buffer, optimizer, kept = self._add(lap, forward, old, index)
             counted = filled & kept
             new = _Carry(
                 buffer,
                 optimizer,
-                select(counted, model_state, old.model_state),
-                self.aux.add(old.aux, aux, jnp.where(kept, count.sum(), 0), counted),
+                select(counted, forward.model_state, old.model_state),
+                self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), counted),
                 old.probe,
             )
             if old.probe is not None:
-                new = self._probe(new, counted, count[0], factors[index, 0])
-            record = _Record(jnp.stack(losses).astype(float), kept | ~filled, self.aux.rows(aux))
-            return typed_like((new, record), both)
+                new = self._probe(new, counted, count[0], lap.factors[index, 0])
+            losses = jnp.stack(forward.losses).astype(float)
+            return typed_like(
+                (new, _Record(losses, kept | ~filled, self.aux.rows(forward.aux))), both
+            )
 
-        def forward_only(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
+        def aux_only(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
             old, record = both
             aux = self._loss(self.trained, micro, index, old.model_state)[1][0]
             totals = self.aux.add(old.aux, aux, 0 * count.sum(), ~filled)
@@ -276,97 +265,43 @@ class Sweep:
         both = carry, replicas.local(blank)
         if not may_be_empty:
             return work(both)
-        together: Callable[..., Any] = replicas.any if self.in_step else lambda flag: flag
         # An empty micro-batch is left out, since even a seed of 0 would spread its NaN.
-        both = when(together(filled), work, both)
-        if self.aux.needs_every_example and added is None:
-            both = when(together(~filled), forward_only, both)
+        both = when(self._anywhere(filled), work, both)
+        if self.aux.needs_every_example and lap.added is None:
+            both = when(self._anywhere(~filled), aux_only, both)
         return both
 
-    def _backward(
-        self, method: Method, skips: bool, carry: _Carry, micro: Tree, index: Any, count: jax.Array
-    ) -> tuple[list[jax.Array], tuple[Tree, Tree], Callable[..., Any]]:
-        """Runs the forward pass. Also returns the function that adds its gradient to the carry's."""
+    def _anywhere(self, flag: jax.Array) -> jax.Array:
+        """A replica's own flag, or any replica's if they must all do the same."""
+        return self.replicas.any(flag) if self.in_step else flag
+
+    def _forward(self, micro: Tree, index: Any, model_state: Tree, count: jax.Array) -> Any:
         trained = pin_to_trip(self.trained, index) if self.split.count > 1 else self.trained
+        loss = partial(self._loss, index=index, model_state=model_state)
         if self.objective.per_example:
-            losses, rest, own = self._per_example(trained, micro, index)
-        else:
-            loss = partial(self._loss, micro=micro, index=index, model_state=carry.model_state)
-            losses, backward, rest = jax.vjp(loss, trained, has_aux=True)
+            return PerExample(
+                loss, trained, micro, self.seed, self.weights, self.aux, self.objective
+            )
+        present = self._anywhere(count != 0) if self.weights.several else None
+        return Forward(loss, trained, micro, self.seed, present, weighs_first=self.in_step)
 
-        def into(buffer: Tree, seeds: list[Any], factor: Scalar) -> Tree:
-            if not self.weights.several:
-                return add_gradient(buffer, backward, losses, seeds, factor)
-            # A term with no count is 0/0, and must be left out of the backward pass. So where one
-            # is missing, each of the others gets a pass of its own, from the same forward pass.
-            present = self.replicas.any(count != 0) if self.in_step else count != 0
-            choices = [(present.all(), seeds)] + [
-                (present[t] & ~present.all(), [s if i == t else None for i, s in enumerate(seeds)])
-                for t in range(len(seeds))
-            ]
-            for gate, chosen in choices:
-                buffer = when(
-                    gate, lambda b, s=chosen: add_gradient(b, backward, losses, s, factor), buffer
-                )  # type: ignore[misc]
-            return buffer
+    def _add(self, lap: _Lap, forward: Any, carry: _Carry, index: Any) -> tuple[Tree, Tree, Any]:
+        """Adds a micro-batch's gradient. Returns the buffer, lazy's state, and if it was kept."""
+        method, kept = lap.method, jnp.array(True)
+        factors = 1.0 if self.weights.even and lap.added is None else lap.factors[index]
+        factors = lap.boost * (factors if lap.added is None else factors - lap.added[index])
+        if method.kind in LINEAR and not lap.skips and not self.objective.per_example:
+            return forward.add_to(carry.buffer, factors), carry.optimizer, kept
 
-        def add(factors: Any, before: Any, boost: Scalar) -> tuple[Tree, Tree, jax.Array]:
-            seeds, factor = self._seeds(factors if before is None else factors - before, boost)
-            whole = skips or method.kind not in LINEAR or self.objective.per_example
-            if not whole:
-                return into(carry.buffer, seeds, factor), carry.optimizer, jnp.array(True)
-            if self.objective.per_example:
-                grads = scaled(self.seed, own)
-            elif self.weights.several:
-                grads = into(zero_buffer(trained), seeds, 1.0)
-            else:
-                grads = read_gradients(pull(backward, losses, seeds), self.shapes)
-            kept = jnp.array(True)
-            if skips:
-                kept = is_kept(grads, count.sum())
-                kept = ~self.replicas.any(~kept) if self.in_step else kept
-                grads, factor = zero_unless(kept, (grads, jnp.asarray(factor, float)))
-            call = Call(self.params, self.template, {"value": losses[0]})
-            if before is None or method.kind in LINEAR:
-                return *method.add(carry.buffer, carry.optimizer, grads, factor, call), kept
-            new, old = (method.terms(grads, f[0]) for f in (factors, before))
+        grads, factor = forward.gradient(factors)
+        if lap.skips:
+            kept = ~self._anywhere(~is_kept(grads, lap.counts[index].sum()))
+            grads, factor = zero_unless(kept, (grads, jnp.asarray(factor, float)))
+        if lap.added is not None and method.kind not in LINEAR:
+            new, old = (method.terms(grads, f[index, 0]) for f in (lap.factors, lap.added))
             return optax.tree.add(carry.buffer, optax.tree.sub(new, old)), carry.optimizer, kept
-
-        return losses, rest, add
-
-    def _seeds(self, factors: Any, boost: Scalar) -> tuple[list[Any], Scalar]:
-        """Each term's seed, and one factor for the gradient that they give."""
-        if isinstance(factors, float):
-            factors, factor = [1.0], factors * boost
-        elif self.weights.several:
-            factors, factor = ratio(factors, factors.max()), factors.max() * boost
-        else:
-            factors, factor = [1.0], factors[0] * boost
-        if self.in_step:  # The backward pass sums over replicas, so their weights must go in first.
-            return [self.seed * f * factor for f in factors], 1.0
-        return [self.seed * f for f in factors], factor
-
-    def _per_example(
-        self, trained: Tree, micro: Tree, index: Any
-    ) -> tuple[list[jax.Array], tuple[Tree, Tree], Tree]:
-        """The micro-batch's loss and aux, and the mean of its examples' changed gradients."""
-        change, axes = self.objective.per_example, self.split.axes
-        assert change is not None
-
-        def one(example: Tree, number: jax.Array) -> Tree:
-            batch = jax.tree.map(jnp.expand_dims, example, axes)
-            loss = partial(self._loss, micro=batch, index=index, model_state=None, example=number)
-            losses, backward, (aux, _) = jax.vjp(loss, trained, has_aux=True)
-            grads = read_gradients(pull(backward, losses, [self.seed]), self.shapes)
-            weight = self.weights.of(batch)[0] if self.objective.weight_fn else 1.0
-            return losses, aux, change(scaled(1 / self.seed, grads)), jnp.asarray(weight, float)
-
-        def numbered(example: Tree) -> Tree:
-            return one(example, lax.axis_index("example"))
-
-        losses, aux, grads, weights = jax.vmap(numbered, (axes,), axis_name="example")(micro)
-        losses, grads = jax.tree.map(lambda x: weighted_mean(x, weights), (losses, grads))
-        return losses, (self.aux.of_examples(aux, weights), None), grads
+        call = Call(self.params, self.template, {"value": forward.losses[0]})
+        return *method.add(carry.buffer, carry.optimizer, grads, factor, call), kept
 
     def _probe(self, carry: _Carry, counted: jax.Array, count: Any, factor: Any) -> _Carry:
         """Reads the first micro-gradient's norm from the buffer, which holds nothing else yet."""

@@ -1,5 +1,6 @@
 """What each micro-batch of a batch weighs, in each term of the loss."""
 
+import functools
 from typing import Any
 
 import jax
@@ -56,16 +57,16 @@ class Weights:
         """The terms of `loss`, one for each count. Those that share a count are added up."""
         terms, structure = jax.tree.flatten(loss)
         if not self.several:
-            return [sum(terms[1:], terms[0])]
+            return [functools.reduce(jnp.add, terms)]
         if structure != self.terms:
             raise ValueError(
-                f"`loss_fn` returned the terms {structure}, but `weight_fn` the counts {self.terms}. "
+                f"`loss_fn` returned the terms {structure}, but `weight_fn` {self.terms}. "
                 "Return the same tree from both."
             )
         return terms
 
     def factors(self, counts: jax.Array) -> jax.Array:
-        """What each term's gradient is multiplied by, for the buffer to hold `total / unit` means."""
+        """Each term's factor, for the buffer to gain `total / unit` times the mean gradient."""
         return ratio(self._levelled(counts), self.unit)
 
     def _levelled(self, counts: jax.Array) -> jax.Array:

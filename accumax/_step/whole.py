@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from accumax._step.explicit import per_device
-from accumax._step.models import arrays_of
+from accumax._step.models import arrays_of, on_arrays
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName, Replicas
 from accumax._step.routes import Job, Outcome, through_window, through_wrappers
@@ -37,8 +37,8 @@ def make_step(
         params, state, metrics = step(params, state, batch, *args, **kwargs)
         params, state, metrics, model_state = step(..., model_state=model_state)  # has_state
 
-    The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part; a
-    remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
+    The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part;
+    a remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
     differentiated. Jit the step with `donate_argnums=(0, 1)`: it then needs no copy of the
     parameters or the state, and from JAX 0.11 no copy of the gradient either.
 
@@ -133,7 +133,7 @@ def make_step(
             )
         arrays, rebuild = arrays_of(params)
         inputs = Inputs.of(batch, args, kwargs)
-        outcome = run(objective.of_converted(rebuild), inputs, arrays, state)
+        outcome = run(on_arrays(objective, params), inputs, arrays, state)
         if not is_traced(outcome.fitted) and (kind in GATED or not window) and not outcome.fitted:
             raise ValueError(
                 "The state is inside a window that this batch cannot end at the mean: a gated "

@@ -2,7 +2,8 @@
 
 An optax wrapper tells its member nothing about itself, so the stack is the only way to learn that
 one is there. This relies on no more than optax's habit of naming its functions `update` or
-`update_fn`. If that changes, nothing is found and the call goes through; `test_wrappers.py` notices.
+`update_fn`. If that changes, nothing is found and the call goes through; `test_wrappers.py`
+notices.
 """
 
 import inspect
@@ -28,7 +29,11 @@ def outermost_optax_update() -> Caller | None:
             break
         outside |= package != "accumax"
         code = frame.f_code
-        if package == "optax" and code.co_name in ("update", "update_fn") and code.co_argcount == 3:
+        if (
+            package == "optax"
+            and code.co_name.endswith(("update", "update_fn"))
+            and code.co_argcount == 3
+        ):
             found = frame
     if found is None:
         return None

@@ -35,7 +35,7 @@ class Table(NamedTuple):
         else:
             combine: Any = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}[how]
             sums = jnp.where(self.tags == 0, x, combine(self.sums, x))
-        new = zip((tag, sums, self.seen + weight), self, strict=True)
+        new: Any = zip((tag, sums, self.seen + weight), self, strict=True)
         table = Table(*(jnp.where(mine, row, others) for row, others in new))
         result = ratio(table.sums, table.seen, jnp.nan) if how == "mean" else table.sums
         return table, jnp.sum(result, where=mine)

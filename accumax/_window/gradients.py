@@ -32,7 +32,7 @@ def read_gradients(grads: Tree, buffer: Tree) -> Tree:
         if jnp.shape(g) != jnp.shape(held):
             raise ValueError(
                 f"The gradient{jax.tree_util.keystr(path)} has shape {jnp.shape(g)}, but its "
-                f"parameter has {jnp.shape(held)}. Pass the gradient of the micro-batch's mean loss."
+                f"parameter has {jnp.shape(held)}. Pass the gradient of a micro-batch's mean loss."
             )
         return jnp.asarray(g, sum_dtype(g))
 

@@ -1,9 +1,9 @@
 """Refusing optax pipelines in which a streaming window cannot give the big batch.
 
 Whatever stands around a window runs on every micro-step. That is harmless for a constant scale, and
-wrong for a schedule. To tell which, the whole pipeline is tried once on tiny arrays, with each window
-in it standing idle as it does between updates. The pipeline must then return zeros, keep no state
-that its updates depend on, and hand the window something whose mean is the mean.
+wrong for a schedule. To tell which, the whole pipeline is tried once on tiny arrays, with each
+window in it standing idle as it does between updates. The pipeline must then return zeros, keep no
+state that its updates depend on, and hand the window something whose mean is the mean.
 """
 
 import contextlib
@@ -145,8 +145,8 @@ def _remedy(caller: Caller) -> str:
     wrapper = caller.update.__code__.co_qualname.partition(".")[0]
     if wrapper in ("chain", "named_chain"):
         return (
-            "Write `accumax.chain(...)` in place of `optax.chain(...)`, or wrap the whole pipeline: "
-            "`accumax.accumulate(optax.chain(...), every)`."
+            "Write `accumax.chain(...)` in place of `optax.chain(...)`, or wrap the whole "
+            "pipeline: `accumax.accumulate(optax.chain(...), every)`."
         )
     return (
         f"Put `{wrapper}` inside, around the plain optimizer: "

@@ -84,9 +84,9 @@ def unpack(state: WindowState) -> Fields:
     micro_step, step, updated, skipped, length, examples = jnp.unstack(counts[:_COUNTS])
     weight, unit, total = jnp.unstack(amounts[:3])
     table = Table(counts[_COUNTS:], amounts[_AMOUNTS:-ROWS], amounts[-ROWS:])
+    counted = micro_step, step, updated != 0, skipped, length, examples
     return Fields(
-        *(micro_step, step, updated != 0, skipped, length, examples),
-        *(weight, unit, total, amounts[3:_AMOUNTS], table, state.buffer, state.stages),
+        *counted, weight, unit, total, amounts[3:_AMOUNTS], table, state.buffer, state.stages
     )
 
 

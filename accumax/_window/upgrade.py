@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Tree, is_key
+from accumax._trees import Tree, is_key, is_traced
 from accumax._window.extras import Table
 from accumax._window.state import Fields, WindowState, pack, unpack
 from accumax._window.window import Window, init_with_windows
@@ -29,6 +29,8 @@ def upgrade(tx: optax.GradientTransformation, stored: Tree, params: Tree) -> opt
         stored: The old state as nested dicts and lists, as Orbax and `flax.serialization` restore
             it when they are given no target. `CHANGELOG.md` has the lines for each, and for pickle.
         params: The parameters.
+
+    For a large model, jit it over `stored` and `params`, with `stored` donated.
     """
     arrays = {_name(path): x for path, x in jax.tree.leaves_with_path(stored)}
     first, windows = init_with_windows(tx, params)
@@ -84,9 +86,9 @@ def _take(arrays: dict[str, Any], name: str, like: Any) -> jax.Array | None:
         if isinstance(like, Optional):
             return None
         raise ValueError(
-            f"The stored state has no `{name}`, so it is not what accumax 0.1 stored for `tx`. Pass "
-            "the transformation that the job ran with, and only the optimizer's state. A state of "
-            "today's format needs no upgrade: restore it into the result of `tx.init`."
+            f"The stored state has no `{name}`, so it is not what accumax 0.1 stored for `tx`. "
+            "Pass the transformation that the job ran with, and only the optimizer's state. A "
+            "state of today's format needs no upgrade: restore it into the result of `tx.init`."
         )
     like, x = like.like if isinstance(like, Optional) else like, arrays.pop(name)
     if is_key(like) and not is_key(x):
@@ -97,7 +99,7 @@ def _take(arrays: dict[str, Any], name: str, like: Any) -> jax.Array | None:
             "Pass the parameters that the job ran with."
         )
     x = jnp.array(x, jax.typeof(like).dtype)
-    sharded = isinstance(like, jax.Array) and len(like.sharding.device_set) > 1
+    sharded = not is_traced(like) and len(like.sharding.device_set) > 1
     return jax.device_put(x, like.sharding) if sharded else x
 
 

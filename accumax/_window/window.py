@@ -229,10 +229,14 @@ class Window:
             return self.run(state._replace(buffer=buffer, stages=stages), call)
 
         buffer = state.buffer
-        if not is_traced(gate) and gate:
+        if not is_traced(gate) and gate:  # Outside `jit`, the optimizer runs as plain Python.
             updates, stages = update(buffer, state.stages)
             stages = cast_like(stages, state.stages)
-        elif self.is_cheap:
+        elif not is_traced(gate):
+            updates, stages = call.template, state.stages
+            if isinstance(call.params, optax.LookaheadParams):
+                updates = optax.LookaheadParams(updates, updates)
+        elif self.method.cheap and not self.method.after:
             updates, stages = update(buffer, state.stages)
             updates = masked(gate, updates)
             stages = select(gate, cast_like(stages, state.stages), state.stages)
@@ -240,10 +244,6 @@ class Window:
             keep = self.method.kind in GATED  # Their buffer is the next window's momentum.
             updates, buffer, stages = updates_when(gate, update, buffer, state.stages, keep=keep)
         return updates, self.closed(state._replace(buffer=buffer, stages=stages), closing, gate)
-
-    @property
-    def is_cheap(self) -> bool:
-        return self.method.cheap and not self.method.after
 
     def run(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
         """The update of a full window."""

@@ -23,7 +23,7 @@ def split_arrays(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
 
     def rebuild(arrays: list[Any]) -> Tree:
         given = dict(zip(places, arrays, strict=True))
-        return structure.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+        return jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
 
     return [leaves[i] for i in places], rebuild
 
@@ -34,7 +34,7 @@ def compiled_when_eager(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     Left alone, its loops would be compiled on every call. Under a `jit` of ours, it would keep the
     Python values that it saw first, such as a rate that the caller has since changed.
     """
-    programs: dict[Any, jax.stages.Compiled] = {}
+    programs: dict[Any, Any] = {}
 
     def call(*args: Tree) -> Tree:
         arrays, rebuild = split_arrays(args)
@@ -44,7 +44,7 @@ def compiled_when_eager(fn: Callable[..., Tree]) -> Callable[..., Tree]:
         traced, shapes = jax.make_jaxpr(lambda xs: fn(*rebuild(xs)), return_shape=True)(arrays)
         run: Any = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
         operands = list(traced.consts), *arrays
-        if not any(map(is_traced, traced.consts)) and not traced.effects:
+        if not any(map(is_traced, traced.consts)):
             lowered = run.lower(*operands)
             # A program's text does not say which Python function a callback calls.
             if "callback" not in (text := lowered.as_text()):

@@ -43,10 +43,12 @@ class Operation:
 class Graph:
     """`fn(*args)`, traced once. Inner `jit`s are unfolded, and so are `cond`s that cost little.
 
+    With `unfold_rules`, so are functions with a custom derivative, which they then lose.
     `inputs` and `outputs` are trees of `Value`s, shaped like `args` and like the result.
     """
 
-    def __init__(self, fn: Callable[..., Tree], *args: Tree) -> None:
+    def __init__(self, fn: Callable[..., Tree], *args: Tree, unfold_rules: bool = False) -> None:
+        self._unfolded = ("jit", "custom_jvp_call") if unfold_rules else ("jit",)
         traced: Any
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         inputs = [Value(var.aval) for var in traced.jaxpr.invars]
@@ -93,7 +95,7 @@ class Graph:
         return operation.inputs[0] if is_square else None
 
     def without_zero(self, value: Value) -> Value:
-        """`value`, or `x` if it is `x + 0²`, which is how optax adds a real array's imaginary part."""
+        """`value`, or `x` if it is `x + 0²`, as optax adds a real array's imaginary part."""
         if not value.operation or value.operation.name != "add":
             return value
         x, other = value.operation.inputs
@@ -120,8 +122,9 @@ class Graph:
 
         for equation in jaxpr.eqns:
             name, operands = name_of(equation), [read(atom) for atom in equation.invars]
-            if name == "jit":
-                results = self._unfold(equation.params["jaxpr"], operands)
+            if name in self._unfolded:
+                inner = equation.params["jaxpr" if name == "jit" else "call_jaxpr"]
+                results = self._unfold(inner, operands)
             elif name == "cond" and not is_costly(equation):
                 # Branches end in whole arrays, as those of `apply_if_finite` do. A choice between
                 # their elements fuses with what follows, and needs no memory.

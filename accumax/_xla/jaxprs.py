@@ -53,12 +53,14 @@ def propagate(
     inputs: Sequence[Marks],
     rule: Rule = lambda equation, marks: None,
     constant: Callable[[Any], Marks] = lambda atom: 0,
+    control: Callable[[Marks], Marks] = lambda marks: marks,
 ) -> list[Marks]:
     """Follows marks from a program's inputs to its outputs.
 
     `rule(equation, marks)` gives the marks of an equation's results. Where it returns `None`, the
     inner program of a call is followed, and other results get all their operands' marks.
-    `constant` marks literals and constants.
+    `constant` marks literals and constants. `control` gives what the marks of a branch's index or a
+    loop's condition add to its results.
     """
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -68,20 +70,34 @@ def propagate(
     for equation in jaxpr.eqns:
         marks = [read(atom) for atom in equation.invars]
         results = rule(equation, marks)
-        if results is None and is_call(equation):
-            follow = functools.partial(propagate, rule=rule, constant=constant)
-            results = _through_call(equation, marks, follow)
+        follow = functools.partial(propagate, rule=rule, constant=constant, control=control)
+        if results is None and name_of(equation) == "while":
+            results = _through_while(equation.params, marks, follow, control)
+        elif results is None and is_call(equation):
+            results = _through_call(equation, marks, follow, control)
         elif results is None:
             results = [union(marks)] * len(equation.outvars)
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _through_call(equation: JaxprEqn, marks: list[Marks], follow: Any) -> list[Marks]:
+def _through_while(params: dict[str, Any], marks: list[Marks], follow: Any, control: Any) -> Any:
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    carry = marks[second:]
+    while True:
+        (going,) = follow(params["cond_jaxpr"].jaxpr, marks[:first] + carry)
+        results = follow(params["body_jaxpr"].jaxpr, marks[first:second] + carry)
+        grown = [a | b | control(going) for a, b in zip(carry, results, strict=True)]
+        if grown == carry:
+            return carry
+        carry = grown
+
+
+def _through_call(equation: JaxprEqn, marks: list[Marks], follow: Any, control: Any) -> list[Marks]:
     inner = inner_jaxprs(equation)
     if name_of(equation) == "cond":
         branches = [follow(jaxpr, marks[1:]) for jaxpr in inner]
-        return [marks[0] | union(results) for results in zip(*branches, strict=True)]
+        return [control(marks[0]) | union(results) for results in zip(*branches, strict=True)]
     (jaxpr,) = inner
     if name_of(equation) != "scan":
         return follow(jaxpr, marks)
@@ -106,4 +122,4 @@ def influences(fn: Callable[[Tree], Tree], argument: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(argument)
     jaxpr = jax.make_jaxpr(fn)(argument).jaxpr
     used = union(propagate(jaxpr, [1 << i for i in range(len(leaves))]))
-    return structure.unflatten(bool(used >> i & 1) for i in range(len(leaves)))
+    return jax.tree.unflatten(structure, [bool(used >> i & 1) for i in range(len(leaves))])

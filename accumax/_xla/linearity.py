@@ -33,9 +33,7 @@ def is_linear(jaxpr: Jaxpr) -> bool:
         name, count = name_of(equation), len(equation.outvars)
         if name == "optimization_barrier":
             return marks
-        if is_call(equation):
-            if name == "cond" and marks[0] == _CONSTANT:
-                marks[0] = 0  # Choosing a branch adds no constant to its result.
+        if is_call(equation) or name == "while":
             return None
         if name in _PRODUCTS:
             return [_product(name, marks)] * count
@@ -53,7 +51,10 @@ def is_linear(jaxpr: Jaxpr) -> bool:
         is_zero = isinstance(atom, Literal) and _is_float(atom) and not np.any(atom.val)
         return 0 if is_zero else _CONSTANT
 
-    results = propagate(jaxpr, [_LINEAR] * len(jaxpr.invars), rule, constant)
+    def control(marks: Marks) -> Marks:
+        return _NEITHER if marks & _LINEAR else 0  # A fixed choice adds no constant to its result.
+
+    results = propagate(jaxpr, [_LINEAR] * len(jaxpr.invars), rule, constant, control)
     return not union(results + written) & _CONSTANT
 
 

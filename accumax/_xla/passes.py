@@ -8,7 +8,7 @@ and costly work such as Muon's iteration, are computed once.
 """
 
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +83,7 @@ def updates_when(
         for i, (_, result) in enumerate(results)
     ]
     buffer = jax.tree.unflatten(jax.tree.structure(buffer), held[: len(homes)])
-    return masked(gate, structure.unflatten(updates)), buffer, new_state
+    return masked(gate, jax.tree.unflatten(structure, updates)), buffer, new_state
 
 
 def _fits(result: Any, home: Any) -> bool:
@@ -114,7 +114,8 @@ class _Passes:
         _shorten_norms(graph)
         leaves, shared = _leaves(graph, [x for x in changed if x.size > _SCALAR])
         # Scalars come first, while the arrays that they are read from still exist.
-        scalars, done = [x for x in changed if x.size <= _SCALAR] + shared, []
+        scalars = [x for x in changed if x.size <= _SCALAR] + shared
+        done: list[Value] = []
         for group in _groups(self._reductions(scalars)):
             self._wait(done, results := [result for _, result in group])
             done = self._compute(results, [])
@@ -149,7 +150,7 @@ class _Passes:
 
     def _staged(self, order: list[Value]) -> list[Value]:
         """The results that need a temporary, because a later pass reads what they replace."""
-        known = dict.fromkeys(self.known) if len(order) > 1 else {}
+        known = ChainMap({}, self.known)
         staged = []
         for i, result in enumerate(order[:-1]):
             known[result] = None
@@ -231,7 +232,7 @@ def _leaves(graph: Graph, results: list[Value]) -> tuple[list[list[Value]], list
     leaves = defaultdict(list)
     for result in results:
         leaves[root(result)].append(result)
-    readers = defaultdict(set)
+    readers: dict[Value, set[Value]] = defaultdict(set)
     for operation in operations:
         for scalar in (x for x in operation.inputs if x.size <= _SCALAR and x.operation):
             readers[scalar].update(root(x) for x in operation.outputs if x.size > _SCALAR)

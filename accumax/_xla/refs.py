@@ -62,6 +62,7 @@ def add_gradient(
     factor: Scalar,
 ) -> Tree:
     """`buffer + factor · pull(backward, losses, seeds)`, in place for the leaves that allow it."""
+    structure: Any
     totals, structure = jax.tree.flatten(buffer)
     is_one = isinstance(factor, float) and factor == 1
     # To add in place, the factor has to enter through the seed, which half precision would round.
@@ -70,9 +71,12 @@ def add_gradient(
 
     def in_place(totals: list[jax.Array], factor: Scalar) -> list[jax.Array]:
         pairs = list(zip(totals, checked, strict=True))
-        refs = [jax.new_ref(total) if ok else jax.ad.GradValue() for total, ok in pairs]
+        plain = jax.ad.GradValue()  # type: ignore[attr-defined]
+        refs = [jax.new_ref(total) if ok else plain for total, ok in pairs]
         weighed = [None if seed is None else factor * seed for seed in seeds]
-        (grads,) = backward.with_refs(structure.unflatten(refs))(_cotangents(losses, weighed))
+        (grads,) = backward.with_refs(jax.tree.unflatten(structure, refs))(
+            _cotangents(losses, weighed)
+        )
         return [
             jax.freeze(ref) if ok else _add(total, grad, 1.0)
             for (total, ok), ref, grad in zip(
@@ -87,7 +91,9 @@ def add_gradient(
             is_one or not has_rules or is_linear(traced.jaxpr)
         ):
             jaxpr = _without_wraparound(traced.jaxpr)
-            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, traced.consts, *totals, factor))
+            return jax.tree.unflatten(
+                structure, jax.core.eval_jaxpr(jaxpr, traced.consts, *totals, factor)
+            )
     grads = pull(backward, losses, seeds)
     return jax.tree.map(lambda total, grad: _add(total, grad, factor), buffer, grads)
 
@@ -132,10 +138,10 @@ def _is_checked(equation: JaxprEqn) -> bool:
     if name == "gather":
         # With a ref, a single index is clamped where `jax.grad` drops it, and a sharded gather
         # lacks the annotation that it needs.
-        indices = equation.invars[1].aval
+        indices: Any = equation.invars[1].aval
         return len(indices.shape) > 1 and not any(
             has_explicit_axes(x.aval) for x in equation.invars
-        )  # type: ignore[attr-defined]
+        )
     if name == "slice":
         return all(stride == 1 for stride in equation.params["strides"] or ())
     return name == "dynamic_slice" or name in _DENSE_USES
@@ -153,15 +159,15 @@ def _without_wraparound(jaxpr: Any) -> Any:
 
     By the time that a gather or a slice is transposed, a negative index means "out of range", as
     for padding. `jax.grad` drops it in a gather and clamps it in a slice. A ref would count it from
-    the end, and add the gradient to the wrong row. The guard can go when `case_padding_index` in
-    the tests passes without it.
+    the end, and add the gradient to the wrong row. The guard can go when the "padding" and
+    "raw slice" reads of the tests pass without it.
     """
     if not isinstance(jaxpr, Jaxpr):  # Before JAX 0.11.1, a program with constants is a wrapper.
         return jaxpr.replace(jaxpr=_without_wraparound(jaxpr.jaxpr))
     guarded = []
     for equation in jaxpr.eqns:
         if name_of(equation) == "addupdate":
-            operands = list(equation.invars)
+            operands: list[Any] = list(equation.invars)
             for i, index in enumerate(operands[2:], 2):
                 if not (isinstance(index, Literal) and index.val >= 0):
                     (guard,) = jax.make_jaxpr(_never_negative)(index.aval).eqns

@@ -1,6 +1,7 @@
 """Keeping arrays where they belong on a mesh, under `jit` and under `shard_map`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,6 +37,15 @@ def zeros_of(aval: Any) -> jax.Array:
     sharding = aval.sharding if has_explicit_axes(aval) else None
     zeros = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
     return vary(zeros, aval.manual_axis_type.varying)
+
+
+def reshaped(x: jax.Array, shape: tuple[int, ...], respec: Callable[[Any], Any]) -> jax.Array:
+    """A reshape that says where an explicit mesh's axes go. JAX cannot tell beside an axis of 1."""
+    aval = jax.typeof(x)
+    if not has_explicit_axes(aval):
+        return jnp.reshape(x, shape)
+    spec = jax.P(*respec(tuple(aval.sharding.spec)))
+    return jnp.reshape(x, shape, out_sharding=aval.sharding.update(spec=spec))
 
 
 def place_like(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -94,4 +104,52 @@ def pin_to_trip(params: Tree, index: jax.Array) -> Tree:
     if all(jax.typeof(x).sharding.mesh.size <= 1 for x in leaves):
         return params
     pinned = [lax.optimization_barrier((x, vary(index, varying_axes(x))))[0] for x in leaves]
-    return structure.unflatten(pinned)
+    return jax.tree.unflatten(structure, pinned)
+
+
+# Before JAX 0.12.2, collectives cannot be compiled in a program that changes its mesh.
+CAN_CHANGE_MESH = jax.__version_info__ >= (0, 12, 2)
+
+
+def on_each_device(
+    fn: Callable[..., Tree], axes: tuple[str, ...], batch: Tree, places: Tree, others: Tree
+) -> Tree:
+    """`fn(names, batch, others)` under a `shard_map` over `axes`, which divide `batch` at `places`.
+
+    Inside it, a loss could no longer name `axes` in a sharding, as an embedding must. So where JAX
+    allows, each axis is first split in two: a new one for the `shard_map`, and one of size 1 under
+    the old name.
+    """
+    mesh = jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh
+
+    def mapped(mesh: Any, names: tuple[str, ...]) -> Any:
+        specs = jax.tree.map(lambda place: jax.P(*[None] * place, names), places), jax.P()
+        return jax.shard_map(
+            partial(fn, names), mesh=mesh, in_specs=specs, out_specs=jax.P(), axis_names=set(names)
+        )
+
+    if not CAN_CHANGE_MESH:
+        return mapped(mesh, axes)(batch, others)
+    names = tuple(f"{axis}_replicas" for axis in axes)
+    layout: list[tuple[Any, ...]] = []
+    for size, name, kind in zip(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, strict=True):
+        layout += (
+            [(size, f"{name}_replicas", kind), (1, name, kind)]
+            if name in axes
+            else [(size, name, kind)]
+        )
+    split = jax.sharding.AbstractMesh(
+        *zip(*layout, strict=True), abstract_device=mesh.abstract_device
+    )  # type: ignore[misc]
+
+    def moved(x: jax.Array, to: Any, place: int | None = None) -> jax.Array:
+        parts = (jax.tree.leaves(part) for part in jax.typeof(x).sharding.spec)
+        spec = [tuple(axis for axis in part if axis not in axes) for part in parts]
+        if place is not None:
+            spec[place] = (*names, *axes)
+        return jax.reshard(x, jax.NamedSharding(to, jax.P(*spec)))
+
+    with jax.sharding.use_abstract_mesh(split):
+        batch = jax.tree.map(lambda x, place: moved(x, split, place), batch, places)
+        result = mapped(split, names)(batch, jax.tree.map(lambda x: moved(x, split), others))
+    return jax.tree.map(lambda x: moved(x, mesh), result)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from accumax._trees import Tree
 from accumax._xla.graph import Graph, Operation
-from accumax._xla.jaxprs import Marks, equations, inner_jaxprs, is_call, name_of, propagate, union
-from accumax._xla.sharding import explicit_axes, vary
+from accumax._xla.jaxprs import Marks, equations, inner_jaxprs, name_of, propagate, union
+from accumax._xla.sharding import explicit_axes, vary, varying_axes
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
 _COMPLETIONS = {
@@ -38,9 +39,7 @@ def collectives(
     jaxpr, found = jax.make_jaxpr(fn)(params, data).jaxpr, set()
 
     def rule(equation: JaxprEqn, marks: list[Marks]) -> None:
-        inner = (e for j in inner_jaxprs(equation) for e in equations(j))
-        hidden = not is_call(equation)  # `propagate` does not enter a `while`.
-        if any(_is_collective(e, axes) for e in (equation, *(inner if hidden else ()))):
+        if _is_collective(equation, axes):
             found.add("data" if union(marks) else "parameters")
 
     count = len(jax.tree.leaves(params))
@@ -56,44 +55,64 @@ def over_whole_arrays(update: Callable[..., Tree], axes: Collection[str]) -> Cal
     """
 
     def completed(*args: Tree) -> Tree:
-        graph = Graph(update, *args)
+        graph = Graph(update, *args, unfold_rules=True)
         if not any(op.equation and _is_collective(op.equation, axes) for op in graph.operations):
             for operation in graph.operations:
+                _retype(operation)
                 _complete(operation, graph, axes)
         return graph(*args)
 
     return completed
 
 
+def _retype(operation: Operation) -> None:
+    """Lets each operand vary only as far as it must.
+
+    The trace took a norm to differ between replicas, and with it every leaf that the norm scales.
+    """
+    run, equation = operation.run, operation.equation
+
+    def retyped(*operands: Any) -> Any:
+        if equation and inner_jaxprs(equation):  # Its inner program is typed already.
+            wanted = [x.aval.manual_axis_type.varying for x in operation.inputs]
+        else:
+            wanted = [frozenset().union(*map(varying_axes, operands))] * len(operands)
+        return run(*map(vary, operands, wanted))
+
+    operation.run = (lambda *operands: operands) if operation.name == "pvary" else retyped
+
+
 def _complete(operation: Operation, graph: Graph, axes: Collection[str]) -> None:
-    shards = [x for x in operation.inputs if _varying(x.aval, axes) and x.aval.shape]
-    stacked = shards and (source := shards[0].operation) and source.name in ("concatenate", "stack")
-    if not shards or not operation.name.startswith(_MIXING):
+    if not operation.name.startswith(_MIXING):
         return
-    if stacked and all(x.size == 1 for x in source.inputs):  # type: ignore[union-attr]
-        return  # These are the leaves' own norms, which are complete already.
-    result = operation.outputs[0]
-    if operation.name not in _COMPLETIONS or result.aval.shape:
-        raise ValueError(
-            f"The optimizer mixes the elements of a parameter (by `{operation.name}`), as Muon and "
-            "Adafactor do, but under `shard_map` it would see one shard. Shard the parameters "
-            "under plain `jax.jit` instead, and leave `axis_name` out."
+    local, result = operation.run, operation.outputs[0]
+
+    def completed(*operands: Any) -> Any:
+        shards = [x for x in operands if jnp.ndim(x) and varying_axes(x) & set(axes)]
+        if not shards:
+            return local(*operands)
+        if operation.name not in _COMPLETIONS or result.aval.shape:
+            raise ValueError(
+                f"The optimizer mixes the elements of a parameter (by `{operation.name}`), as Muon "
+                "and Adafactor do, but under `shard_map` it would see one shard. Shard the "
+                "parameters under plain `jax.jit` instead, and leave `axis_name` out."
+            )
+        is_mean = any(
+            op.name == "div"
+            and op.inputs[0] is result
+            and _equals(graph, op.inputs[1], shards[0].size)
+            for op in graph.operations[operation.position :]
         )
-    is_mean = any(
-        op.name == "div" and op.inputs[0] is result and _equals(graph, op.inputs[1], shards[0].size)
-        for op in graph.operations[operation.position :]
-    )
-    combine: Any = lax.pmean if is_mean else _COMPLETIONS[operation.name]
-    local, over = operation.run, _varying(shards[0].aval, axes)
-    operation.run = lambda *operands: [vary(combine(local(*operands)[0], over), over)]
+        combine: Any = lax.pmean if is_mean else _COMPLETIONS[operation.name]
+        return [
+            combine(local(*operands)[0], tuple(a for a in axes if a in varying_axes(shards[0])))
+        ]
 
-
-def _varying(aval: Any, axes: Collection[str]) -> tuple[str, ...]:
-    return tuple(axis for axis in axes if axis in aval.manual_axis_type.varying)
+    operation.run = completed
 
 
 def _equals(graph: Graph, value: Any, number: int) -> bool:
-    while value.operation and value.operation.name == "pvary":
+    while value.operation and value.operation.name in ("pvary", "convert_element_type"):
         value = value.operation.inputs[0]
     return graph.is_literal(value, number)
 

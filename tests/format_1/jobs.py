@@ -1,4 +1,4 @@
-"""The jobs whose states are stored here. With accumax 0.1 (commit 7ad588b), this script wrote them."""
+"""The jobs stored here. This script wrote their states, with accumax 0.1 (commit 7ad588b)."""
 
 import pickle
 from pathlib import Path

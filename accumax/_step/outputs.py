@@ -9,6 +9,7 @@ from jax import lax
 from accumax._step.replicas import Replicas
 from accumax._step.split import Split, merge
 from accumax._trees import Tree, is_inexact, ratio, sum_dtype, zero_unless
+from accumax._xla.sharding import zeros_of
 
 _RULES = ("mean", "sum", "max", "min")
 
@@ -20,14 +21,15 @@ class Aux:
     """
 
     def __init__(self, shapes: Tree, axes: list[int | None], wishes: Tree) -> None:
-        named, self.structure = jax.tree.flatten_with_path(shapes)
+        named, structure = jax.tree.flatten_with_path(shapes)
+        self.structure: Any = structure
         self.shapes = [x for _, x in named]
-        wished = jax.tree.broadcast(wishes, shapes, is_leaf=lambda x: x is None)
+        wished = self.structure.flatten_up_to(
+            jax.tree.broadcast(wishes, shapes, is_leaf=lambda x: x is None)
+        )
         self.rules = [
             _rule(jax.tree_util.keystr(path), x, axis, wish)
-            for (path, x), axis, wish in zip(
-                named, axes, self.structure.flatten_up_to(wished), strict=True
-            )
+            for (path, x), axis, wish in zip(named, axes, wished, strict=True)
         ]
 
     @property
@@ -53,7 +55,7 @@ class Aux:
             if rule in _RULES:
                 return None
             shape = [n * size // full_size if i == rule else n for i, n in enumerate(x.shape)]
-            return jnp.zeros_like(x, shape=shape)
+            return zeros_of(jax.typeof(x).update(shape=tuple(shape)))
 
         return list(map(blank, self.rules, self.shapes))
 
@@ -81,7 +83,7 @@ class Aux:
                 return getattr(jnp, rule)(x, 0)
             return merge(jnp.moveaxis(x, 0, rule), rule)
 
-        return self.structure.unflatten(map(fold, self.rules, jax.tree.leaves(stacked)))
+        return jax.tree.unflatten(self.structure, map(fold, self.rules, jax.tree.leaves(stacked)))
 
     def result(
         self,
@@ -97,7 +99,7 @@ class Aux:
             total = replicas.combine({"max": lax.pmax, "min": lax.pmin}.get(rule, lax.psum), total)
             return ratio(total, weight, jnp.nan).astype(total.dtype) if rule == "mean" else total
 
-        return self.structure.unflatten(map(result, self.rules, totals, *rows))
+        return jax.tree.unflatten(self.structure, map(result, self.rules, totals, *rows))
 
 
 def weighted_mean(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -109,7 +111,7 @@ def weighted_mean(x: jax.Array, weights: jax.Array) -> jax.Array:
 def _rule(name: str, x: Any, axis: int | None, wish: Any) -> Any:
     if wish not in (None, *_RULES):
         raise ValueError(f"`reduce_aux` takes None, {', '.join(map(repr, _RULES))}, not {wish!r}.")
-    if axis is not None and wish is None or wish is None and is_inexact(x):  # noqa: RUF021
+    if wish is None and (axis is not None or is_inexact(x)):
         return "mean" if axis is None else axis
     if axis is not None:
         raise ValueError(
@@ -118,7 +120,7 @@ def _rule(name: str, x: Any, axis: int | None, wish: Any) -> Any:
         )
     if wish is None:
         raise ValueError(
-            f"`aux{name}` is {x.dtype}, and a count that was averaged over micro-batches would read "
+            f"`aux{name}` is {x.dtype}, and a count averaged over micro-batches would read "
             'K times too small. Say what you want, as in `reduce_aux="sum"`: "mean", "sum", "max" '
             'or "min", for the whole aux or in a tree like it.'
         )

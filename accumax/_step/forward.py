@@ -1,0 +1,114 @@
+"""One micro-batch after its forward pass, ready to give its gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from accumax._step.objective import Objective
+from accumax._step.outputs import Aux, weighted_mean
+from accumax._step.split import batch_axes
+from accumax._step.weights import Weights
+from accumax._trees import Scalar, Tree, ratio, scaled, zero_buffer
+from accumax._window.gradients import read_gradients
+from accumax._xla.gates import when
+from accumax._xla.refs import add_gradient, pull
+
+
+class Forward:
+    """`loss(trained, micro)`, which gives `terms, (aux, model_state)`, with its backward pass.
+
+    Args:
+        seed: The loss scale, or 1.
+        present: With several terms, whether each has any count.
+        weighs_first: Whether the backward pass sums over replicas, so that each replica's weight
+            must go in ahead of it.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        trained: Tree,
+        micro: Tree,
+        seed: Scalar,
+        present: jax.Array | None,
+        *,
+        weighs_first: bool,
+    ) -> None:
+        self.trained, self.seed = trained, seed
+        self.present, self.weighs_first = present, weighs_first
+        self.losses, self.backward, (self.aux, self.model_state) = jax.vjp(
+            lambda trained: loss(trained, micro), trained, has_aux=True
+        )
+
+    def add_to(self, buffer: Tree, factors: Any) -> Tree:
+        """Adds each term's gradient times its factor, in place where that is safe."""
+        return self._add(buffer, *self._seeds(factors))
+
+    def gradient(self, factors: Any) -> tuple[Tree, Scalar]:
+        """The same gradient whole, as a tree and a factor that it still has to be multiplied by."""
+        seeds, factor = self._seeds(factors)
+        if self.present is not None:
+            return self._add(zero_buffer(self.trained), seeds, 1.0), factor
+        return read_gradients(pull(self.backward, self.losses, seeds), self.trained), factor
+
+    def _seeds(self, factors: Any) -> tuple[list[Any], Scalar]:
+        """Splits the factors into a seed for each term, of which the largest is 1, and the rest."""
+        relative: list[Any]
+        if self.present is None:
+            relative, factor = [1.0], factors[0] if jnp.ndim(factors) else factors
+        else:
+            relative, factor = list(ratio(factors, factors.max())), factors.max()
+        if self.weighs_first:
+            return [self.seed * x * factor for x in relative], 1.0
+        return [self.seed * x for x in relative], factor
+
+    def _add(self, buffer: Tree, seeds: list[Any], factor: Scalar) -> Tree:
+        add = partial(add_gradient, backward=self.backward, losses=self.losses, factor=factor)
+        if self.present is None:
+            return add(buffer, seeds=seeds)
+        # A term with no count is 0/0, and must be left out of the backward pass. So where one is
+        # missing, each of the others gets a backward pass of its own.
+        everyone = self.present.all()
+        buffer = when(everyone, partial(add, seeds=seeds), buffer)
+        for term in range(len(seeds)):
+            alone = [seed if i == term else None for i, seed in enumerate(seeds)]
+            buffer = when(self.present[term] & ~everyone, partial(add, seeds=alone), buffer)
+        return buffer
+
+
+class PerExample:
+    """In place of `Forward`: each example run alone, and its gradient changed before the mean."""
+
+    model_state = None
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        trained: Tree,
+        micro: Tree,
+        seed: Scalar,
+        weights: Weights,
+        aux: Aux,
+        objective: Objective,
+    ) -> None:
+        change: Any = objective.per_example
+        axes = batch_axes(micro, objective.batch_axis)
+
+        def one(example: Tree) -> Tree:
+            batch = jax.tree.map(jnp.expand_dims, example, axes)
+            own = partial(loss, example=lax.axis_index("example"))
+            forward = Forward(own, trained, batch, seed, None, weighs_first=False)
+            grads = change(scaled(1 / seed, forward.gradient(1.0)[0]))
+            weight = weights.of(batch)[0] if objective.weight_fn else jnp.ones([])
+            return forward.losses, forward.aux, scaled(seed, grads), weight
+
+        losses, auxes, grads, counts = jax.vmap(one, (axes,), axis_name="example")(micro)
+        self.losses, self.mean = jax.tree.map(lambda x: weighted_mean(x, counts), (losses, grads))
+        self.aux = aux.of_examples(auxes, counts)
+
+    def gradient(self, factors: Any) -> tuple[Tree, Scalar]:
+        return self.mean, factors[0] if jnp.ndim(factors) else factors

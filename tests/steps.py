@@ -1,0 +1,172 @@
+"""The steps whose memory the tests bound and the benchmarks print."""
+
+import dataclasses
+import functools
+
+import compilers
+import jax
+import jax.numpy as jnp
+import optax
+from transformer import SMOLLM2, Transformer
+
+import accumax
+
+K = 8
+STACKED, LISTED = SMOLLM2, Transformer(32000, 768, 2048, 12, 12, 12, stacked=False, remat=True)
+
+CLIP = optax.clip_by_global_norm(1.0)
+ADAMW = optax.chain(CLIP, optax.adamw(1e-4))
+
+
+def _groups(embedding, rest):
+    def labels(params):
+        return jax.tree.map_with_path(lambda path, _: "embed" in jax.tree_util.keystr(path), params)
+
+    return optax.chain(CLIP, optax.partition({True: embedding, False: rest}, labels))
+
+
+def _matrices(params):
+    def axes(path, x):
+        name = jax.tree_util.keystr(path)
+        is_matrix = x.ndim > 1 and "norm" not in name and "embed" not in name
+        return optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1) if is_matrix else None
+
+    return jax.tree.map_with_path(axes, params)
+
+
+def _packed(plain):
+    return lambda k: accumax.accumulate(accumax.pack_moments(plain), k), plain
+
+
+GROUPS = _groups(optax.adam(1e-3), optax.adamw(1e-4))
+MUON = optax.contrib.muon(1e-4, nesterov=False, muon_weight_dimension_numbers=_matrices)
+# Ours for a given K, and the plain optimizer that the peers wrap.
+METHODS = {
+    "gated_adamw": (lambda k: accumax.chain(CLIP, accumax.gated_adamw(1e-4, k)), ADAMW),
+    "gated_adamw, no clip": (lambda k: accumax.gated_adamw(1e-4, k), optax.adamw(1e-4)),
+    "packed groups": _packed(GROUPS),
+    "gated groups in optax": (
+        lambda k: _groups(accumax.gated_adam(1e-3, k), accumax.gated_adamw(1e-4, k)),
+        GROUPS,
+    ),
+    "packed lamb": _packed(optax.lamb(1e-3)),
+    "packed apply_if_finite": _packed(optax.apply_if_finite(ADAMW, 3)),
+    "accumulate(adamw)": (lambda k: accumax.accumulate(ADAMW, k), ADAMW),
+    "gated_sgd": (lambda k: accumax.gated_sgd(1e-4, k), optax.sgd(1e-4, 0.9)),
+    "gated_muon": (
+        lambda k: accumax.gated_muon(1e-4, k, muon_weight_dimension_numbers=_matrices),
+        MUON,
+    ),
+    "accumulate(muon)": (lambda k: accumax.accumulate(MUON, k), MUON),
+}
+
+
+def applying(tx, gradient=lambda params, grads: grads):
+    """The step of a plain optax loop."""
+
+    def step(params, state, x):
+        updates, state = tx.update(gradient(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def build(interface, method, loss, k, size):
+    """A step on micro-batches of `size`, its transformation, and how many a call takes."""
+    make, plain = METHODS[method]
+    tx = {"MultiSteps": optax.MultiSteps(plain, k)}.get(interface) or make(k)
+    if interface == "microbatch":
+        mean = optax.microbatching.AccumulationType.MEAN
+        return applying(plain, optax.microbatch(jax.grad(loss), 1, size, mean)), plain, k
+    if interface in ("make_step", "weighted"):
+        weight_fn = jnp.sum if interface == "weighted" else None
+        return accumax.make_step(loss, tx, micro_batch_size=size, weight_fn=weight_fn), tx, k
+    if interface == "make_micro_step":
+        return accumax.make_micro_step(loss, tx), tx, 1
+    return applying(tx) if interface == "update" else applying(tx, jax.grad(loss)), tx, 1
+
+
+def _count(params):
+    return sum(x.size for x in jax.tree.leaves(params))
+
+
+def _per_parameter(compiler, step, tx, params, x):
+    args = params, jax.eval_shape(tx.init, params), x
+    device = compilers.devices(compiler)[0]
+    return accumax.step_memory(step, *compilers.placed(args, device)) / _count(params)
+
+
+@functools.cache
+def bytes_per_parameter(compiler, model, interface, method):
+    """With 256 tokens a micro-batch. For "update", the gradient is an argument."""
+    step, tx, micro_batches = build(interface, method, model.loss, K, 1)
+    tokens = jax.ShapeDtypeStruct((micro_batches, 257), jnp.int32)
+    return _per_parameter(
+        compiler, step, tx, model.shapes(), model.shapes() if interface == "update" else tokens
+    )
+
+
+ENCODER = Transformer(256, 256, 512, 12, 4, 4)
+
+
+def coupled_step(interface, model=ENCODER, size=2):
+    """InfoNCE on a transformer's mean features, with AdamW: the step and its transformation."""
+
+    def encode(params, tokens):
+        return model.features(params, tokens).mean(1)
+
+    def by_hand(params, tokens):
+        parts = tokens.reshape(-1, size, tokens.shape[1])
+        return jax.lax.map(jax.checkpoint(lambda x: encode(params, x)), parts).reshape(
+            len(tokens), -1
+        )
+
+    joined = optax.microbatch(
+        jax.checkpoint(encode), 1, size, optax.microbatching.AccumulationType.CONCAT
+    )
+    features = {"big batch": encode, "lax.map": by_hand, "microbatch": joined}.get(interface)
+    features = features or accumax.map_batch(encode, micro_batch_size=size)
+
+    def loss(params, tokens):
+        a, b = jnp.split(features(params, tokens), 2)
+        return -jnp.mean(jnp.diag(jax.nn.log_softmax(a @ b.T)))
+
+    if interface == "make_step":
+        return accumax.make_step(loss, tx := METHODS["gated_adamw"][0](1)), tx
+    return applying(ADAMW, jax.grad(loss)), ADAMW
+
+
+def coupled_bytes(compiler, interface):
+    tokens = jax.ShapeDtypeStruct((128, 16), jnp.int32)
+    return _per_parameter(compiler, *coupled_step(interface), ENCODER.shapes(), tokens)
+
+
+def sharded_step(
+    compiler, count, layout, interface, method="gated_adamw", layers=12, stacked=False
+):
+    """A step compiled for `count` devices. `layout` is "data", "state" or "fsdp"."""
+    model = dataclasses.replace(LISTED, layers=layers, stacked=stacked)
+    kind = jax.sharding.AxisType.Explicit if layout == "data" else jax.sharding.AxisType.Auto
+    mesh = jax.sharding.Mesh(compilers.devices(compiler, count), ("data",), axis_types=(kind,))
+
+    def placed(tree, divided):
+        def spec(x):
+            return (
+                jax.P(*[None] * (x.ndim - 2), "data")
+                if divided and x.ndim > 1 and x.size > 10**5
+                else jax.P()
+            )
+
+        return jax.tree.map(lambda x: compilers.placed(x, jax.NamedSharding(mesh, spec(x))), tree)
+
+    step, tx, micro_batches = build(interface, method, model.loss, K, count)
+    params = placed(model.shapes(), layout == "fsdp")
+    state = placed(jax.eval_shape(tx.init, model.shapes()), layout != "data")
+    tokens = jax.ShapeDtypeStruct((micro_batches * count, 257), jnp.int32)
+    tokens = compilers.placed(tokens, jax.NamedSharding(mesh, jax.P("data")))
+    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        jitted = jax.jit(
+            lambda *args: step(*args)[:2], donate_argnums=(0, 1), out_shardings=shardings
+        )
+        return jitted.lower(params, state, tokens).compile()
