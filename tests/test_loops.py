@@ -116,7 +116,7 @@ def test_dp_sgd_equals_optaxs_on_the_big_batch():
 def test_the_recipes_noise_is_that_of_dpsgd():
     zeros, examples = jnp.zeros(20_000), 8
     theirs = optax.contrib.dpsgd(1.0, 0.5, 2.0, key=0)
-    wanted = theirs.update(jnp.zeros((examples, zeros.size)), theirs.init(zeros))[0].std()
+    wanted = float(theirs.update(jnp.zeros((examples, zeros.size)), theirs.init(zeros))[0].std())
     tx = accumax.accumulate(
         optax.chain(optax.add_noise((2.0 * 0.5 / examples) ** 2, 0.0, key=0), optax.sgd(1.0)), 4
     )

@@ -41,4 +41,6 @@ def outermost_optax_update() -> Caller | None:
     cells = tuple(types.CellType(local.get(name)) for name in code.co_freevars)
     first, second, third = (local.get(name) for name in code.co_varnames[:3])
     update = types.FunctionType(code, found.f_globals, closure=cells)
+    keywords = code.co_varnames[3 : 3 + code.co_kwonlyargcount]
+    update.__kwdefaults__ = {name: local.get(name) for name in keywords}
     return Caller(update, (first, second, third), local.get("extra_args", {}))
