@@ -74,7 +74,7 @@ def contender(interface, method, k, loss, params, batch):
 
 def race(*runs, seconds=3.0, rounds=5):
     """The median seconds of each, taking turns so that a busy machine slows all alike."""
-    for run in runs * 2:
+    for run in runs:
         run()
     times, deadline = [[] for _ in runs], time.perf_counter() + seconds
     while len(times[0]) < rounds or time.perf_counter() < deadline:

@@ -31,7 +31,7 @@ def streaming():
         "accumulate(muon)",
         "gated_muon",
     ):
-        (ours, theirs), _ = h.stream_race(name, 8, params, seconds=2, rounds=3)
+        (ours, theirs), _ = h.stream_race(name, 8, params, seconds=1, rounds=3)
         h.row(f"`{name}`", h.ms(ours), h.ms(theirs), f"{theirs / ours:.1f}×")
 
 
@@ -47,7 +47,7 @@ def window():
             runs = [
                 h.contender(i, method, 8, loss, params, h.tokens(8, 96)).run for i in interfaces
             ]
-            multi, micro, *times = h.race(*runs, seconds=6)
+            multi, micro, *times = h.race(*runs, seconds=3, rounds=3)
             for interface, t in zip(ours, times, strict=True):
                 ratios = f"{multi / t:.2f}×, {micro / t:.2f}×"
                 h.row(name, f"`{method}`", f"`{interface}`", *map(h.ms, (t, multi, micro)), ratios)
@@ -57,7 +57,7 @@ def _compare(name, fns, params, batch):
     compiled = [jax.jit(fn).lower(params, batch).compile() for fn in fns]
     runs = [lambda c=c: jax.block_until_ready(c(params, batch)) for c in compiled]
     times, sizes = (
-        h.race(*runs, seconds=5),
+        h.race(*runs, rounds=3),
         (accumax.step_memory(c) / h.size(params) for c in compiled),
     )
     h.row(name, *(f"{h.ms(t)} ms, {size:.1f}" for t, size in zip(times, sizes, strict=True)))

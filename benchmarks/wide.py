@@ -19,12 +19,11 @@ def streaming():
     for count, leaves, form, k in [
         (10**4, 3, "matrices", 1),
         (10**4, 3, "matrices", 8),
-        (10**4, 3, "matrices", 512),
         (10**6, 30, "matrices", 2),
         (10**6, 30, "matrices", 64),
         (10**6, 30, "odd vectors", 2),
         (10**7, 30, "matrices", 1),
-        (135 * 10**6, 270, "matrices", 4),
+        (50 * 10**6, 30, "matrices", 4),
     ]:
         shape = (count // leaves // 50, 50) if form == "matrices" else (count // leaves | 1,)
         params = [jnp.full(shape, 0.01, jnp.float32) for _ in range(leaves)]
@@ -37,8 +36,8 @@ def streaming():
 
 
 def leaves():
-    """Streaming `gated_adamw` on 1,000 leaves of 1,000 parameters, K = 8. Slow to compile."""
-    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 1000)
+    """Streaming `gated_adamw` on 500 leaves of 1,000 parameters, K = 8. Slow to compile."""
+    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 500)
     h.header("Method", "Window, ms", "Memory, MB", "Compile, s")
     for name, seconds, step in zip(("accumax", "MultiSteps"), times, pair, strict=True):
         h.row(name, h.ms(seconds), f"{step.bytes / 1e6:.0f}", f"{step.compile_seconds:.0f}")
@@ -72,13 +71,13 @@ def fused():
         (58, 3, False, 1, 8),
         (58, 3, False, 8, 8),
         (256, 16, False, 2, 4),
-        (256, 16, False, 512, 4),
-        (256, 16, True, 8, 1024),
-        (64, 300, False, 8, 16),
+        (256, 16, False, 64, 4),
+        (256, 16, True, 8, 256),
+        (64, 100, False, 8, 16),
         (1024, 16, False, 1, 32),
         (1024, 16, False, 8, 32),
         (1024, 16, True, 8, 32),
-        (2048, 32, True, 4, 32),
+        (2048, 12, True, 4, 32),
     ]:
         problem = (
             *_mlp(width, depth, stacked),
