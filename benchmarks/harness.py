@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 import steps
-from flax import nnx
 
 import accumax
 from accumax.slm.config import Config
-from accumax.slm.model import Compute, Llama
 
 SMOLLM2 = Config(49152, 576, 1536, 30, 9, 3, 64, tie_word_embeddings=True)
 TEN_MILLION = Config(256, 384, 1024, 6, 6, 3, 64, tie_word_embeddings=True)
@@ -32,6 +30,11 @@ def size(tree):
 
 def language_model(config, compute=None, *, abstract=False):
     """The trainer's model as `(params, loss)`, over batches of tokens."""
+    # Imported here, so that the other sections also run on a JAX that Flax does not take yet.
+    from flax import nnx
+
+    from accumax.slm.model import Compute, Llama
+
     empty = nnx.eval_shape(lambda: Llama(config, lambda _, shape: jnp.zeros(shape)))
     graph, params = nnx.split(empty if abstract else Llama.random(config, 0))
 

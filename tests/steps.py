@@ -169,4 +169,5 @@ def sharded_step(
         jitted = jax.jit(
             lambda *args: step(*args)[:2], donate_argnums=(0, 1), out_shardings=shardings
         )
-        return jitted.lower(params, state, tokens).compile()
+        traced = jitted.trace(params, state, tokens)
+    return traced.lower(lowering_platforms=("cpu" if compiler == "cpu" else "cuda",)).compile()

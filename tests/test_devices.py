@@ -52,6 +52,7 @@ def run(step, tx, batches, params=PARAMS):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.exhaustive
 def test_replicas_with_unequal_counts_equal_the_big_batch(method, check_vma):
     make, plain = METHODS[method]
     step = accumax.make_step(loss, make(0.05, 2), weight_fn=count, axis_name="data")
@@ -119,6 +120,7 @@ def test_one_gradient_all_reduce_outside_the_scan(method):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("method", ["accumulate", "gated_sgd", "gated_adamw"])
+@pytest.mark.exhaustive
 def test_sharded_parameters_under_plain_jit(method, kind):
     make, plain = METHODS[method]
     mesh, tx = mesh_of((2, 2), kind), make(0.05, 2)
@@ -141,6 +143,7 @@ def test_sharded_parameters_under_plain_jit(method, kind):
     assert_same_path(found, wanted, PARAMS, tolerance(method))
 
 
+@pytest.mark.exhaustive
 def test_two_processes():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

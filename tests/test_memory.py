@@ -47,6 +47,7 @@ def test_listed_layers(compiler):
 
 
 @compilers
+@pytest.mark.exhaustive
 def test_streaming(compiler):
     def used(interface, method):
         return bytes_per_parameter(compiler, STACKED, interface, method)

@@ -65,6 +65,7 @@ def on_shards(step, tx, param_specs, **options):
 
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("sharded", ["parameters", "state"])
+@pytest.mark.exhaustive
 def test_sharding_under_shard_map_equals_the_big_batch(sharded, name):
     tx, plain, tolerance = PIPELINES[name]
     loss_fn, specs = (gathering_loss, SPECS) if sharded == "parameters" else (loss, P())
@@ -116,6 +117,7 @@ def test_micro_steps_across_replicas():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("sharded", ["parameters", "state"])
+@pytest.mark.exhaustive
 def test_sharding_under_jit_equals_the_big_batch(sharded, kind):
     def loss_fn(params, batch):
         return loss(jax.reshard(params, P()) if kind is AxisType.Explicit else params, batch)

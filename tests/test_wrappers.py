@@ -104,6 +104,7 @@ PAIRS |= {(method, name) for method in TRIO for name in ("chain", "partition", "
 
 
 @pytest.mark.parametrize(("method", "wrapper"), sorted(PAIRS))
+@pytest.mark.exhaustive
 def test_a_harmless_wrapper_runs_in_silence(method, wrapper):
     (make, plain), wrap = METHODS[method], HARMLESS[wrapper]
     wanted, _ = big_batch(wrap(plain(RATE)), PARAMS, BATCHES)
@@ -114,6 +115,7 @@ def test_a_harmless_wrapper_runs_in_silence(method, wrapper):
 
 
 @pytest.mark.parametrize(("i", "wrapper"), list(enumerate(ONLY_FUSED)))
+@pytest.mark.exhaustive
 def test_any_other_is_refused_when_streaming_and_right_under_make_step(i, wrapper):
     (make, plain), (wrap, remedy) = METHODS[TRIO[i % 2]], ONLY_FUSED[wrapper]
     tx = wrap(make(RATE, 3))

@@ -17,7 +17,7 @@ from accumax._step.objective import Inputs, Objective
 from accumax._step.split import Split
 from accumax._trees import Tree, differentiated
 from accumax._xla.eager import split_arrays
-from accumax._xla.sharding import explicit_axes, on_each_device
+from accumax._xla.sharding import KEEPS_OTHER_AXES, explicit_axes, on_each_device
 from accumax._xla.shards import literals, mixes_examples
 from accumax._xla.switch import is_plain
 
@@ -57,7 +57,8 @@ def _data_axes(batch: Tree, split: Split, others: list[Any]) -> tuple[str, ...]:
     pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(split.axes), strict=True)
     first, *more = {jax.typeof(x).sharding.spec[axis] for x, axis in pairs}
     axes = tuple(jax.tree.leaves(first))
-    return () if more or any(explicit_axes(jax.typeof(x)) & set(axes) for x in others) else axes
+    used = frozenset().union(*(explicit_axes(jax.typeof(x)) for x in others))
+    return () if more or used & set(axes) or (used and not KEEPS_OTHER_AXES) else axes
 
 
 def _is_divisible(

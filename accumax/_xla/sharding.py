@@ -107,6 +107,8 @@ def pin_to_trip(params: Tree, index: jax.Array) -> Tree:
     return jax.tree.unflatten(structure, pinned)
 
 
+# On JAX 0.10, a `shard_map` over some explicit axes gathers arrays that the others divide.
+KEEPS_OTHER_AXES = jax.__version_info__ >= (0, 11)
 # Before JAX 0.12.2, collectives cannot be compiled in a program that changes its mesh.
 CAN_CHANGE_MESH = jax.__version_info__ >= (0, 12, 2)
 

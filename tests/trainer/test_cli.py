@@ -35,6 +35,7 @@ def test_training_learns_and_leaves_a_model(cli):
     assert len(cli("sample", run, "--prompt", "The ", "--max-tokens", 50)) > 40
 
 
+@pytest.mark.exhaustive
 def test_compare_runs_every_method_and_the_pairs_agree(cli):
     pairs = [(f"gated-{name}", name) for name in ("adamw", "sgd", "muon")]
     names = [*(name for pair in pairs for name in pair), "sum-of-squares", "lazy"]
@@ -45,6 +46,7 @@ def test_compare_runs_every_method_and_the_pairs_agree(cli):
         np.testing.assert_allclose(metrics(f"all/{gated}"), metrics(f"all/{exact}"), rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_chat_fine_tune_does_not_depend_on_the_split(cli):
     saved_model(Path("tiny"))
     common = ["train", write("a.jsonl", CHATS), "--from", "tiny", "--context", 48, "--steps", 3]
@@ -85,6 +87,7 @@ def measured(*arguments, cache):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
+@pytest.mark.exhaustive
 def test_the_budget_that_is_recommended_holds_on_a_cold_cache_with_a_huge_chat(tmp_path):
     data = write(tmp_path / "a.jsonl", [{"messages": chat("a", "word " * 3_000_000)}, *CHATS])
     command = ["train", data, *TINY, "--batch-size", 1, "--steps", 1, "--out", tmp_path / "run"]
@@ -130,6 +133,7 @@ def test_the_precision_on_a_gpu(capability, precision, monkeypatch):
     assert machine.faster_precision(128) == precision
 
 
+@pytest.mark.exhaustive
 def test_epochs_take_every_example_as_often_and_validation_is_the_file(cli):
     Path("data").mkdir()
     write("data/train.jsonl", CHATS[:20])
@@ -159,6 +163,7 @@ def test_escape_sequences_do_not_reach_the_terminal(cli):
     assert "not UTF-8" in cli("sample", "tiny", "--prompt", "caf\udce9", status=1)
 
 
+@pytest.mark.exhaustive
 def test_a_run_outlives_the_reader_of_its_output(tmp_path):
     command = [sys.executable, "-m", "accumax", "train", *map(str, TINY), "--steps", "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:

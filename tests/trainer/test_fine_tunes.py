@@ -32,6 +32,7 @@ def summed_loss(llama, records):
     return losses.sum(where=counted[:, 1:]), counted[:, 1:].sum()
 
 
+@pytest.mark.exhaustive
 def test_an_update_on_packed_chats_is_that_on_the_unpacked_ones(cli):
     llama = saved_model(Path("tiny"), model_type="qwen2")
     records = [*CHATS[:10], {"messages": chat("Long?", "very " * 80)}]
@@ -61,6 +62,7 @@ def test_by_default_a_chat_is_cut_only_at_the_limit(cli):
     assert Settings.of(source="tiny", context=64).chat_context is None
 
 
+@pytest.mark.exhaustive
 def test_lora_learns_resumes_and_leaves_the_base_alone(cli, monkeypatch):
     config = saved_model(base := Path("tiny"), model_type="qwen3").config
     stored = {k: x.astype(jnp.bfloat16) for k, x in load_file(base / "model.safetensors").items()}
@@ -115,6 +117,7 @@ def test_only_matrices_and_tables_decay(rank):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="gradients are added plainly")
 @pytest.mark.parametrize("lengths", [None, Lengths(128, 250)])
+@pytest.mark.exhaustive
 def test_the_step_never_holds_a_whole_gradient(lengths, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     smollm2 = Config(49152, 576, 1536, 30, 9, 3, 64, tie_word_embeddings=True)
