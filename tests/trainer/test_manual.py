@@ -5,12 +5,14 @@ import shlex
 from pathlib import Path
 
 import examples
+import pytest
 from slm_support import TEXT, TINY, saved_model, write
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.exhaustive
 def test_commands(cli):
     """With tiny models in place of the Hub's, and two steps."""
     saved_model(Path("tiny"))
