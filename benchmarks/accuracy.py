@@ -7,24 +7,19 @@ from benchmarks import harness as h
 
 
 def patterns():
-    """The update's mean relative error over 20,000 windows, for each (β₁, β₂)."""
-    clip = {"before": [optax.clip_by_global_norm(0.01)]}
-    settings = {"(0.9, 0.999)": {}, "with a very active clip": clip} | {
-        str((b1, b2)): {"b1": b1, "b2": b2}
-        for b1, b2 in ((0.9, 0.95), (0.99, 0.999), (0.99, 0.99999))
-    }
+    """The update's mean relative error over 10,000 windows, for each (β₁, β₂)."""
+    settings = {str((b1, b2)): {"b1": b1, "b2": b2} for b1, b2 in ((0.9, 0.999), (0.99, 0.99999))}
     h.header("Gradients", *settings)
     for name in hard.PATTERNS:
-        h.row(name, *(f"{hard.mean_error(name, 20_000, k=1, **s):.2%}" for s in settings.values()))
+        h.row(name, *(f"{hard.mean_error(name, 10_000, k=1, **s):.2%}" for s in settings.values()))
 
 
 def language_model():
     """The update's mean relative error along 300 updates of a small transformer, at K = 8."""
-    h.header("(β₁, β₂)", "Clip", *(f"`{name}`" for name in hard.SECOND_MOMENTS))
-    for betas, clip in [({}, None), ({}, 0.1), ({"b2": 0.95}, None), ({"b1": 0.99}, None)]:
-        errors = hard.language_model_errors(8, 300, width=64, layers=2, clip=clip, **betas)
-        name = tuple(({"b1": 0.9, "b2": 0.999} | betas).values())
-        h.row(name, clip or "none", *(f"{error:.3%}" for error in errors.values()))
+    h.header("Clip", *(f"`{name}`" for name in hard.SECOND_MOMENTS))
+    for clip in (None, 0.1):
+        errors = hard.language_model_errors(8, 300, width=64, layers=2, clip=clip)
+        h.row(clip or "none", *(f"{error:.3%}" for error in errors.values()))
 
 
 def optimizers():

@@ -70,17 +70,17 @@ def mean_error(*args, **kwargs):
 SECOND_MOMENTS = ("square_of_mean", "mean_of_squares", "sum_of_squares")
 
 
-def language_model_errors(k, steps, width, layers, clip=None, **adam):
+def language_model_errors(k, steps, width, layers, clip=None):
     """Each second moment's mean relative error, along a run that big-batch Adam steers."""
     model = Transformer(256, width, 3 * width, layers, width // 32, 1)
     params, loss = model.random(), model.loss
     text = np.frombuffer("".join(pydoc_data.topics.topics.values()).encode(), np.uint8)
     starts = np.random.default_rng(0).integers(len(text) - 65, size=(steps, k, 1, 1))
     before = [optax.clip_by_global_norm(clip)] if clip else []
-    plain = optax.chain(*before, optax.adam(3e-3, **adam))
+    plain = optax.chain(*before, optax.adam(3e-3))
     txs = {
-        name: accumax.chain(*before, accumax.gated_adam(3e-3, k, second_moment=name, **adam))
-        for name in SECOND_MOMENTS[: 1 if clip or adam else None]
+        name: accumax.chain(*before, accumax.gated_adam(3e-3, k, second_moment=name))
+        for name in SECOND_MOMENTS[: 1 if clip else None]
     }
 
     def window(carry, micros):

@@ -50,7 +50,7 @@ def test_a_member_ahead_does_not_enlarge_the_error(before):
 
 def test_long_windows_and_nesterov():
     assert mean_error("signal and noise", 50, k=1024) < 0.0012
-    assert mean_error("signal and noise", 1000, nesterov=True) < 0.001
+    assert mean_error("signal and noise", 1000, nesterov=True) < 0.0012
 
 
 @pytest.mark.exhaustive

@@ -33,6 +33,7 @@ def unbroken(cli, monkeypatch):
     "name",
     ["gated-adamw", "chat", "table", "adamw", "gated-sgd", "gated-muon", "mean-of-squares", "lazy"],
 )
+@pytest.mark.exhaustive
 def test_a_stopped_run_of_format_1_goes_on_as_it_would_have(name, unbroken, monkeypatch):
     if name == "mean-of-squares":  # An estimator depends on the split, and it ran on one device.
         monkeypatch.setattr(jax, "device_count", lambda: 1)

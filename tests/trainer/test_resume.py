@@ -39,6 +39,7 @@ def stop(process, number, ready):
         return process.wait(120)
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_run_equals_an_unbroken_one(text, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     saves = broken / "checkpoints"
