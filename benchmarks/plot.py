@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-TITLES = "Bytes per parameter, CPU", "The same, compiled for an H100", "ms per window, CPU"
+TITLES = "Bytes per parameter, CPU", "The same, H100 (compiled)", "ms per window, CPU"
 
 if __name__ == "__main__":
     lines = (ROOT / "README.md").read_text("utf-8").split("## Figures")[1].splitlines()

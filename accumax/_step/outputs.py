@@ -21,8 +21,9 @@ class Aux:
     """
 
     def __init__(self, shapes: Tree, axes: list[int | None], wishes: Tree) -> None:
+        structure: Any
         named, structure = jax.tree.flatten_with_path(shapes)
-        self.structure: Any = structure
+        self.structure = structure
         self.shapes = [x for _, x in named]
         wished = self.structure.flatten_up_to(
             jax.tree.broadcast(wishes, shapes, is_leaf=lambda x: x is None)
