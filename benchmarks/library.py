@@ -85,7 +85,6 @@ def coupled():
     """A step of AdamW on InfoNCE: 8M parameters, 128 texts of 16 tokens, 2 in a micro-batch."""
     names = {
         "big batch": "the big batch",
-        "microbatch": "`optax.microbatch` of `jax.checkpoint`",
         "lax.map": "`lax.map` of `jax.checkpoint`",
         "map_batch": "`map_batch`",
         "make_step": "`map_batch` in `make_step`, with `gated_adamw`",

@@ -121,10 +121,7 @@ def coupled_step(interface, model=ENCODER, size=2):
             len(tokens), -1
         )
 
-    joined = optax.microbatch(
-        jax.checkpoint(encode), 1, size, optax.microbatching.AccumulationType.CONCAT
-    )
-    features = {"big batch": encode, "lax.map": by_hand, "microbatch": joined}.get(interface)
+    features = {"big batch": encode, "lax.map": by_hand}.get(interface)
     features = features or accumax.map_batch(encode, micro_batch_size=size)
 
     def loss(params, tokens):
