@@ -10,19 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.ad import Zero
 
 from accumax._trees import Scalar, Tree, is_inexact, scaled, sum_dtype
-from accumax._xla.jaxprs import (
-    Marks,
-    equations,
-    inner_jaxprs,
-    is_call,
-    name_of,
-    propagate,
-    union,
-)
+from accumax._xla.edits import edited
+from accumax._xla.jaxprs import Marks, equations, is_call, name_of, propagate, union
 from accumax._xla.linearity import is_linear
 from accumax._xla.sharding import has_explicit_axes, place_like
 from accumax._xla.switch import is_plain
@@ -90,7 +83,7 @@ def add_gradient(
         if _has_only_our_refs(traced.jaxpr, sum(checked)) and (
             is_one or not has_rules or is_linear(traced.jaxpr)
         ):
-            jaxpr = _without_wraparound(traced.jaxpr)
+            jaxpr = edited(traced.jaxpr)
             return jax.tree.unflatten(
                 structure, jax.core.eval_jaxpr(jaxpr, traced.consts, *totals, factor)
             )
@@ -152,40 +145,3 @@ def _has_only_our_refs(jaxpr: Jaxpr, ours: int) -> bool:
     return made == ours and not any(
         isinstance(x.aval, jax.ref.AbstractRef) for x in jaxpr.constvars
     )
-
-
-def _without_wraparound(jaxpr: Any) -> Any:
-    """The wraparound guard: the same program, with no negative index in an addition to a ref.
-
-    By the time that a gather or a slice is transposed, a negative index means "out of range", as
-    for padding. `jax.grad` drops it in a gather and clamps it in a slice. A ref would count it from
-    the end, and add the gradient to the wrong row. The guard can go when the "padding" and
-    "raw slice" reads of the tests pass without it.
-    """
-    if not isinstance(jaxpr, Jaxpr):  # Before JAX 0.11.1, a program with constants is a wrapper.
-        return jaxpr.replace(jaxpr=_without_wraparound(jaxpr.jaxpr))
-    guarded = []
-    for equation in jaxpr.eqns:
-        if name_of(equation) == "addupdate":
-            operands: list[Any] = list(equation.invars)
-            for i, index in enumerate(operands[2:], 2):
-                if not (isinstance(index, Literal) and index.val >= 0):
-                    (guard,) = jax.make_jaxpr(_never_negative)(index.aval).eqns
-                    operands[i] = Var(guard.outvars[0].aval)
-                    guarded.append(guard.replace(invars=[index], outvars=[operands[i]]))
-            equation = equation.replace(invars=operands)
-        elif inner_jaxprs(equation) and is_call(equation):
-            if "branches" in equation.params:
-                inner = {"branches": tuple(map(_without_wraparound, equation.params["branches"]))}
-            else:
-                name = "jaxpr" if "jaxpr" in equation.params else "call_jaxpr"
-                inner = {name: _without_wraparound(equation.params[name])}
-            equation = equation.replace(params=equation.params | inner)
-        guarded.append(equation)
-    return jaxpr.replace(eqns=guarded)
-
-
-@jax.jit
-def _never_negative(index: jax.Array) -> jax.Array:
-    """A gather's indices, which are arrays, move past the end. A slice's start moves to 0."""
-    return jnp.where(index < 0, jnp.iinfo(index.dtype).max if index.ndim else 0, index)
