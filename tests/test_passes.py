@@ -34,8 +34,8 @@ BATCHES = [{k: np.float32(RNG.normal(size=(2, *s))) for k, s in SHAPES.items()} 
 
 
 @pytest.fixture(autouse=True)
-def _passes_for_small_arrays(monkeypatch):
-    monkeypatch.setattr(passes, "_FEWEST", 1)
+def _a_group_for_each_leaf(monkeypatch):
+    monkeypatch.setattr(passes, "_SMALLEST_GROUP", 1)
 
 
 def loss(params, batch):

@@ -37,7 +37,7 @@ PIPELINES = {
 
 @pytest.fixture(autouse=True)
 def _passes_for_small_arrays(monkeypatch):
-    monkeypatch.setattr(passes, "_FEWEST", 1)
+    monkeypatch.setattr(passes, "_SMALLEST_GROUP", 1)
     monkeypatch.setattr(passes, "_SCALAR", 1)
 
 

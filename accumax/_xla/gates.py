@@ -15,6 +15,8 @@ from accumax._xla.switch import is_plain
 
 Gate = jax.Array | bool
 
+_MOST_IN_ONE_KERNEL = 2**18  # Elements of a carry.
+
 
 def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = False) -> Tree:
     """`body(carry)` if `gate`, else `carry`. Outside `jit`, this is Python's own `if`.
@@ -22,9 +24,12 @@ def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = 
     With `loop`, the gate is a one-trip loop. Use that where `body` overwrites large arrays with
     elementwise results. It cannot be used around a backward pass that adds to refs.
     """
+    leaves, structure = jax.tree.flatten(carry)
+    loop = loop and not is_plain()
+    if loop and gate is True and _is_one_kernel(leaves):
+        gate = lax.optimization_barrier(jnp.array(True))  # Hidden, or XLA would remove the loop.
     if not is_traced(gate):
         return typed_like(body(carry), carry) if gate else carry
-    leaves, structure = jax.tree.flatten(carry)
     leaves = cast_like(leaves, leaves)  # A weak type would not survive the body.
 
     def flat_body(leaves: list[jax.Array]) -> list[jax.Array]:
@@ -42,7 +47,7 @@ def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = 
     def run(constants: list[Any], leaves: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
 
-    control = _branch if is_plain() or not loop else _loop
+    control = _loop if loop else _branch
     return jax.tree.unflatten(structure, control(run, gate, list(traced.consts), leaves))
 
 
@@ -73,7 +78,7 @@ def _loop(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> An
     # does not move work such as weight decay ahead of the loop, where it would always run.
     def trip(constants: Any, carry: Any) -> Any:
         _, marks, leaves = carry
-        marks = _unfusable(marks)
+        marks = marks if _is_one_kernel(leaves) else _unfusable(marks)
         return marks[0] < 0, marks, run(constants, leaves)
 
     # A loop has no reverse derivative, so it borrows the branch's. The constants are arguments,
@@ -87,10 +92,20 @@ def _loop(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> An
     return loop(gate, constants, leaves)
 
 
+def _is_one_kernel(carry: list[Any]) -> bool:
+    """The single kernel: whether a loop is small enough for XLA to compile it whole, on a CPU.
+
+    Such a kernel uses one thread. For a small model that is faster than handing some dozens of tiny
+    kernels from thread to thread, which would take longer than the update itself.
+    """
+    small = sum(map(jnp.size, carry)) <= _MOST_IN_ONE_KERNEL
+    return small and jax.default_backend() == "cpu" and any(map(is_traced, carry))
+
+
 def _unfusable(marks: jax.Array) -> jax.Array:
     """Sorts two numbers, which no fused kernel can do.
 
-    On a CPU, XLA would otherwise compile a whole loop as one kernel, slowly and for one thread.
+    On a CPU, XLA would otherwise compile even a large loop as one kernel, for one thread.
     """
     return jnp.sort(marks)
 

@@ -21,12 +21,12 @@ from accumax._xla.graph import Graph, Operation, Value, is_costly
 from accumax._xla.sharding import barrier, typed_like, zeros_of
 from accumax._xla.switch import is_plain
 
-# Below this many elements in all, copies cost less than recomputing does.
-_FEWEST = 2**16
 # An array up to this size counts as a scalar: it is computed once, and may be copied.
 _SCALAR = 16
 # The leaves take turns in about this many groups, so that only one group's temporaries are alive.
 _GROUPS = 16
+# The fewest elements that are worth a group of their own.
+_SMALLEST_GROUP = 2**16
 
 Update = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
@@ -38,9 +38,7 @@ def overwrite_when(gate: Gate, update: Update, target: Tree, state: Tree) -> tup
         return typed_like(update(*old), old)
 
     def body(old: Tree) -> Tree:
-        leaves = jax.tree.leaves(old)
-        small = sum(jnp.size(x) for x in leaves) < _FEWEST
-        if small or is_plain() or not any(map(is_traced, leaves)):
+        if is_plain() or not any(map(is_traced, jax.tree.leaves(old))):
             return typed(*old)
         return _Passes(Graph(typed, *old), old).run()
 
@@ -241,7 +239,7 @@ def _leaves(graph: Graph, results: list[Value]) -> tuple[list[list[Value]], list
 
 def _groups(leaves: list[list[Value]]) -> list[list[list[Value]]]:
     sizes = [max(x.size for x in leaf) for leaf in leaves]
-    limit, used = max(sum(sizes) // _GROUPS, _FEWEST, *sizes), 0
+    limit, used = max(sum(sizes) // _GROUPS, _SMALLEST_GROUP, *sizes), 0
     groups: list[list[list[Value]]] = []
     for leaf, size in zip(leaves, sizes, strict=True):
         if not groups or used + size > limit:
