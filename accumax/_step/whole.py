@@ -9,8 +9,9 @@ from accumax._step.explicit import per_device
 from accumax._step.models import arrays_of, on_arrays
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName, Replicas
-from accumax._step.routes import Job, Outcome, through_window, through_wrappers
+from accumax._step.routes import Job, Outcome, through_window
 from accumax._step.split import batch_size
+from accumax._step.wrappers import through_wrappers
 from accumax._trees import Tree, find, is_traced
 from accumax._window import refusals
 from accumax._window.method import GATED, LINEAR, Kind

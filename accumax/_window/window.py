@@ -8,14 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import (
-    Scalar,
-    Tree,
-    cast_like,
-    find,
-    is_traced,
-    select,
-)
+from accumax._trees import Scalar, Tree, cast_like, find, is_traced, select
 from accumax._window import extras, neighbours, refusals
 from accumax._window.gradients import is_kept, leave_integers, read_gradients, template_of
 from accumax._window.method import GATED, Call, Kind, Method
@@ -34,12 +27,12 @@ _INITIALISED: ContextVar[list[tuple["Window", WindowState]] | None] = ContextVar
 class Transformation(optax.GradientTransformationExtraArgs):
     """An optax transformation that carries its window, for `chain` and the steps to use."""
 
-    window: "Window"
+    window: "Window | None" = None  # As in a copy made by `_replace`, which may update otherwise.
 
 
 def window_of(tx: Any) -> "Window | None":
     """The window of `tx`, if it comes straight from an accumax factory."""
-    return getattr(tx, "window", None) if isinstance(tx, Transformation) else None
+    return tx.window if isinstance(tx, Transformation) else None
 
 
 def init_with_windows(tx: Any, params: Tree) -> tuple[optax.OptState, list["Window | None"]]:
@@ -126,7 +119,8 @@ class Window:
         else:
             neighbours.check()
             refusals.check_weighing(self, weight is not None, total_weight is not None, flush)
-            weight, total = map(refusals.checked_weight, (weight, total_weight), _WEIGHTS)
+            weight = refusals.checked_weight(weight, "weight")
+            total = refusals.checked_weight(total_weight, "total_weight")
             result, fields = self._take(fields, grads, weight, total, flush, call)
             state = pack(fields)
         if any(x is None for x in jax.tree.leaves(updates, is_leaf=lambda x: x is None)):
@@ -258,6 +252,3 @@ class Window:
             updated=jnp.asarray(updated),
             buffer=None if self.method.kind is Kind.LAZY else state.buffer,
         )
-
-
-_WEIGHTS = "weight", "total_weight"

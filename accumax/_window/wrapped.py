@@ -20,6 +20,7 @@ class Visit:
 
     skips: bool  # Whether the step drops non-finite micro-gradients itself.
     grads: list[Any] | None = None
+    changed: bool = False  # Whether a member ahead of the window has changed the step's gradient.
 
     def record(self, window: Any, grads: Tree) -> None:
         if window.method.kind not in LINEAR or (window.skip_nonfinite and not self.skips):
@@ -31,6 +32,16 @@ class Visit:
                 "inside, as in `accumax.accumulate(wrapper(optimizer), every)`."
             )
         self.grads = jax.tree.leaves(grads)
+
+    def compare(self, sent: Tree) -> None:
+        """Notes whether the window has got the very arrays that the step `sent` into `tx`."""
+        if self.grads is None:
+            raise ValueError(
+                "A wrapper in `tx` never called the accumax transformation inside it with its "
+                "state, so the window did not close. Move the wrapper inside: "
+                "`accumax.accumulate(wrapper(optimizer), every)`."
+            )
+        self.changed = not set(map(id, self.grads)) <= set(map(id, jax.tree.leaves(sent)))
 
 
 @jax.tree_util.register_dataclass
