@@ -4,8 +4,10 @@ import contextlib
 import logging
 import re
 import shutil
+import warnings
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -113,8 +115,12 @@ def _upgraded(arrays: dict[str, Any], shapes: Any, tx: optax.GradientTransformat
         if not (np.asarray(weight).any() and _is_finite(weight)):
             raise _Damage(f"{name} is not what was saved")
     stored = traverse_util.unflatten_dict(arrays, sep=".")["1"]
+    # Compiled and donated, the new state takes the old one's memory, so that a budget holds.
     shardings = jax.tree.map(lambda x: x.sharding, shapes[1])
-    return params, jax.device_put(accumax.upgrade(tx, stored, params), shardings)
+    upgrade = jax.jit(partial(accumax.upgrade, tx), donate_argnums=0, out_shardings=shardings)
+    with warnings.catch_warnings():  # The old counters have no successor of their shape.
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return params, upgrade(stored, params)
 
 
 def _stored_shapes(path: Path, sharding: jax.sharding.Sharding) -> dict[str, Any]:

@@ -46,26 +46,23 @@ def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
         "muon_weight_dimension_numbers": _by_role({Role.MATRIX: stacked}.get),
     }
 
-    def every(_: jax.Array) -> int:
-        return k  # As a schedule, so that gated Adam keeps to 8 bytes at K = 1 too.
-
     def gated_adamw(**options: Any) -> optax.GradientTransformation:
-        return accumax.gated_adamw(rate, every, _B1, _B2, **decay, **options)
+        return accumax.gated_adamw(rate, k, _B1, _B2, **decay, **options)
 
     def lazy() -> optax.GradientTransformation:
         adam = optax.scale_by_adam(*(accumax.rescale_decay(beta, k) for beta in (_B1, _B2)))
         tail = optax.add_decayed_weights(**decay), optax.scale_by_learning_rate(rate)
-        return accumax.chain(accumax.lazy(adam, every), *tail)
+        return accumax.chain(accumax.lazy(adam, k), *tail)
 
     tx = {
         "gated-adamw": gated_adamw,
-        "adamw": lambda: accumax.accumulate(optax.adamw(rate, _B1, _B2, **decay), every),
-        "gated-adam": lambda: accumax.gated_adam(rate, every, _B1, _B2),
-        "adam": lambda: accumax.accumulate(optax.adam(rate, _B1, _B2), every),
-        "gated-sgd": lambda: accumax.gated_sgd(rate, every, _B1),
-        "sgd": lambda: accumax.accumulate(optax.sgd(rate, _B1), every),
-        "gated-muon": lambda: accumax.gated_muon(rate, every, **muon),
-        "muon": lambda: accumax.accumulate(optax.contrib.muon(rate, nesterov=False, **muon), every),
+        "adamw": lambda: accumax.accumulate(optax.adamw(rate, _B1, _B2, **decay), k),
+        "gated-adam": lambda: accumax.gated_adam(rate, k, _B1, _B2),
+        "adam": lambda: accumax.accumulate(optax.adam(rate, _B1, _B2), k),
+        "gated-sgd": lambda: accumax.gated_sgd(rate, k, _B1),
+        "sgd": lambda: accumax.accumulate(optax.sgd(rate, _B1), k),
+        "gated-muon": lambda: accumax.gated_muon(rate, k, **muon),
+        "muon": lambda: accumax.accumulate(optax.contrib.muon(rate, nesterov=False, **muon), k),
         "mean-of-squares": lambda: gated_adamw(second_moment="mean_of_squares"),
         "sum-of-squares": lambda: gated_adamw(second_moment="sum_of_squares"),
         "lazy": lazy,
