@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from accumax.slm import ops
 from accumax.slm.commands.cli import run
 
 
@@ -20,6 +21,8 @@ def _cache_every_compilation():
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    # Each step is compiled apart. test_packing.py checks the true number of them.
+    monkeypatch.setattr(ops, "_ROW_STEPS", 2)
 
     def cli(*arguments, status=0):
         found = run([str(argument) for argument in arguments])

@@ -82,6 +82,7 @@ def measured(*arguments, cache):
     )
     command = [sys.executable, "-c", code, sys.executable, "-m", "accumax", *map(str, arguments)]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    del environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]  # The compiler's own memory counts too.
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     return result, 1024 * int(result.stdout.split()[-1])
 
