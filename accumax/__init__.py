@@ -8,7 +8,7 @@ from accumax._methods.exact import accumulate
 from accumax._methods.lazy import lazy, rescale_decay
 from accumax._methods.momentum import gated_muon, gated_sgd
 from accumax._methods.packed import pack_moments
-from accumax._methods.packing import ExactMoments, PackedAdamState
+from accumax._methods.word import ExactMoments, PackedAdamState
 from accumax._step.gradient import value_and_grad
 from accumax._step.map_batch import map_batch
 from accumax._step.memory import DoesNotFit, Fit, fit_micro_batch, largest_fit, step_memory

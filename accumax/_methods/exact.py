@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.packing import packed_like, unpacked
+from accumax._methods.word import packed_like, unpacked
 from accumax._trees import (
     Tree,
     differentiated,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.packing import pack, packed_like, unpacked
+from accumax._methods.word import pack, packed_like, unpacked
 from accumax._trees import Tree, differentiated, find, is_inexact, map_nodes, widened
 from accumax._window.state import WindowState
 from accumax._xla.graph import Graph, Value, power_of
