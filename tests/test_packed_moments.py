@@ -14,7 +14,7 @@ from patterns import PATTERNS, language_model_errors, mean_error, pipeline_error
 from support import assert_same_path, big_batch, fused, make_batch, make_params, streaming
 
 import accumax
-from accumax._methods import packing
+from accumax._methods import word
 
 # Where the second moment remembers gradients far larger than today's, the momentum's code is
 # coarse.
@@ -65,7 +65,7 @@ def test_the_word_keeps_extremes():
     m = jnp.array([0.0] * 7 + [jnp.nan, -1e30, -0.25])
     for age in range(5):
         plain = optax.ScaleByAdamState(jnp.int32(0), m, v)
-        _, found_m, found_v = packing.unpack(packing.pack(plain, jnp.int32(age)))
+        _, found_m, found_v = word.unpack(word.pack(plain, jnp.int32(age)))
         wanted = [2.0**-125] * 2 + [1] + [2.0**126] * 2 + [np.nan] * 3 + [1, 1]
         np.testing.assert_allclose(found_v, wanted, rtol=2.0**-12)
         np.testing.assert_array_equal(found_m[:5], 0)

@@ -47,8 +47,7 @@ class Exact(Method):
         def mean(held: jax.Array, zeros: jax.Array) -> Tree:
             if not is_absent(held):
                 return narrowed(scaled(ratio(state.unit, state.weight), held), zeros)
-            # `init` saw that nothing reads a frozen leaf. If something does after all, NaN shows
-            # it.
+            # `init` saw that nothing reads this frozen leaf. NaN shows if something does after all.
             return jax.tree.map(lambda x: x + jnp.nan if is_inexact(x) else floating(x), zeros)
 
         return jax.tree.map(mean, state.buffer, template, is_leaf=is_absent)

@@ -14,7 +14,7 @@ from jax import lax
 
 from accumax._trees import Scalar, Tree, ratio, select
 from accumax._window.state import Fields
-from accumax._window.upgrade import Optional
+from accumax._window.upgrade import MaybeStored
 
 
 class AnchoredAdamState(NamedTuple):
@@ -32,7 +32,7 @@ def layout(adam: optax.ScaleByAdamState) -> AnchoredAdamState:
     """Room for all that may have been stored. `upgrade` leaves `None` where nothing was."""
     gain = jnp.ones(len(jax.tree.leaves(adam.mu)), jnp.float32)
     word = optax.tree.zeros_like(adam.mu, jnp.uint32)
-    optional = jax.tree.map(Optional, (gain, word, adam.mu, adam.nu))
+    optional = jax.tree.map(MaybeStored, (gain, word, adam.mu, adam.nu))
     return AnchoredAdamState(adam.count, jnp.ones([], jnp.float32), *optional)
 
 

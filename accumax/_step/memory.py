@@ -85,12 +85,13 @@ def largest_fit(
     choices = (False, True) if can_remat else (False,)
     for remat in choices:
         if memory(1, remat) <= max_bytes:
-            cost = functools.partial(lambda remat, size: memory(size, remat), remat)
-            size = examples
-            if cost(size) > max_bytes:
-                size = 1 + bisect.bisect(range(2, examples), max_bytes, key=cost)
-            return Fit(size, remat, cost(size))
-    raise DoesNotFit(min(memory(1, remat) for remat in choices), max_bytes)
+            break
+    else:
+        raise DoesNotFit(min(memory(1, remat) for remat in choices), max_bytes)
+    size = examples
+    if memory(size, remat) > max_bytes:
+        size = 1 + bisect.bisect(range(2, examples), max_bytes, key=lambda n: memory(n, remat))
+    return Fit(size, remat, memory(size, remat))
 
 
 def fit_micro_batch(

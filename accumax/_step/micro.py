@@ -17,7 +17,7 @@ from accumax._step.sweep import Sweep
 from accumax._trees import Tree, differentiated, ratio
 from accumax._window import extras, refusals
 from accumax._window.method import Call, Kind
-from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window.state import Fields, WindowState, as_fields, as_state
 from accumax._window.window import Window, window_of
 from accumax._xla.eager import compiled_when_eager
 from accumax._xla.gates import when
@@ -108,7 +108,7 @@ def _micro_step(
     flush: jax.Array,
     total: jax.Array | None,
 ) -> tuple[Tree, WindowState, dict[str, Any], Tree]:
-    method, old = window.method, unpack(stored)
+    method, old = window.method, as_fields(stored)
     size = batch_size(inputs.batch, objective.batch_axis)
     if objective.weight_fn is None:
         # The window's first micro-batch weighs 1, as it would through `tx.update`.
@@ -132,7 +132,8 @@ def _micro_step(
     def reopen(buffer: Tree) -> Tree:
         return method.reopen(old._replace(buffer=buffer), state, sweep.template)
 
-    # Behind a gate, since the backward pass cannot do it on the way as `tx.update` does.
+    # `tx.update` restarts the buffer in the kernel that adds to it. Here the backward pass adds, so
+    # restarting is a pass of its own, which only a window's first call should pay for.
     buffer = (
         reopen(None)
         if method.kind is Kind.LAZY
@@ -153,7 +154,7 @@ def _micro_step(
     if method.kind is Kind.MEAN:
         metrics["grad_norm"] = _norm_so_far(state, sweep)
     params, state, _ = close(window, state, call, gate, sweep.replicas)
-    return params, pack(window.closed(state, closing, gate)), metrics, sums.model_state
+    return params, as_state(window.closed(state, closing, gate)), metrics, sums.model_state
 
 
 def _norm_so_far(state: Fields, sweep: Sweep) -> jax.Array:

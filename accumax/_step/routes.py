@@ -17,7 +17,7 @@ from accumax._trees import (
 )
 from accumax._window import refusals
 from accumax._window.method import GATED, Call, Kind
-from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window.state import Fields, WindowState, as_fields, as_state
 from accumax._window.window import Window
 from accumax._xla.gates import Gate
 
@@ -61,7 +61,7 @@ class Job:
 
 def through_window(window: Window, job: Job, params: Tree, stored: WindowState) -> Outcome:
     """Sums the gradients in the window's own buffer, and closes it."""
-    method, old = window.method, unpack(stored)
+    method, old = window.method, as_fields(stored)
     sweep = job.sweep(params, method.gradient_shapes(old.buffer, differentiated(params)), old)
     state = window.open(old, sweep.template, unit=sweep.unit, total=sweep.total)
     state, sums = add_batch(window, sweep, state, measure_noise=job.measure_noise)
@@ -74,7 +74,7 @@ def through_window(window: Window, job: Job, params: Tree, stored: WindowState) 
     state, call = window.record(state, call, sums.weight)
     params, state, norm = close(window, state, call, gate, sweep.replicas)
     state = window.closed(state, closing, gate)
-    return Outcome(params, pack(state), metrics | norm, sums.model_state, fitted)
+    return Outcome(params, as_state(state), metrics | norm, sums.model_state, fitted)
 
 
 def add_batch(window: Window, sweep: Sweep, state: Fields, **options: Any) -> tuple[Fields, Sums]:

@@ -170,7 +170,11 @@ class Sweep:
         measure_noise: bool = False,
         boost: Scalar = 1.0,
     ) -> Sums:
-        """Adds each micro-gradient to `buffer`, at `boost` times its weight over `unit`."""
+        """Adds each micro-gradient to `buffer`, at `boost` times its weight over `unit`.
+
+        With `skips`, non-finite ones are dropped. With `mends` too, the others then make up for
+        them, in a second lap if the buffer cannot simply be divided by the weight that is left.
+        """
         self._check(method, measure_noise)
         replicas, weights, model_state = self.replicas, self.weights, self.inputs.model_state
         zero = jnp.zeros([], float)

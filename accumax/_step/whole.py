@@ -121,7 +121,8 @@ def make_step(
                 outcome = through_wrappers(tx, job, params, state)
             return outcome._replace(params=gathered(outcome.params, to="invarying"))
 
-        # These three depend on what one micro-batch is, so it must not be divided further.
+        # An estimator, the noise scale and skipping all depend on what one micro-batch is, so
+        # devices must not treat their shares of it as micro-batches of their own.
         if kind not in LINEAR or measure_noise or (window and window.skip_nonfinite):
             return route(objective, inputs, size, params, state)
         return per_device(route, objective, inputs, size, params, state)

@@ -18,7 +18,7 @@ from accumax._step.sweep import ACCUMULATOR, Sums
 from accumax._trees import Tree, find, map_nodes, ratio, scaled, zero_buffer
 from accumax._window import refusals
 from accumax._window.method import GATED, Kind
-from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window.state import Fields, WindowState, as_fields, as_state
 from accumax._window.window import Window, init_with_windows
 from accumax._window.wrapped import Visit, WholeBatch
 
@@ -80,14 +80,14 @@ def through_wrappers(tx: Any, job: Job, params: Tree, state: optax.OptState) -> 
 
     def without_buffer(inner: _Inner, node: WindowState) -> WindowState:
         old = inner.old._replace(skipped=inner.old.skipped + sums.skipped)
-        return pack(old._replace(buffer=None, updated=jnp.array(False)) if inner.lends else old)
+        return as_state(old._replace(buffer=None, updated=jnp.array(False)) if inner.lends else old)
 
     def with_buffer(inner: _Inner, node: WindowState) -> WindowState:
         if not inner.lends:
             return node
         totals = dict(jax.tree.leaves_with_path(sums.buffer))
         buffer = jax.tree.map_with_path(lambda path, _: totals[path], inner.old.buffer)
-        return pack(unpack(node).emptied(closing)._replace(buffer=buffer, unit=unit))
+        return as_state(as_fields(node).emptied(closing)._replace(buffer=buffer, unit=unit))
 
     state = _replace_windows(without_buffer, inners, state)
     params, state, norm = apply_when(gate, update, params, state, sweep.replicas)
@@ -97,7 +97,7 @@ def through_wrappers(tx: Any, job: Job, params: Tree, state: optax.OptState) -> 
 
 def _inner_windows(tx: Any, params: Tree, state: Tree, zeros: Tree) -> list[_Inner]:
     """An accumulator lends its buffer if that has the parameters' paths and shapes."""
-    olds = [unpack(node) for node in find(state, WindowState)]
+    olds = [as_fields(node) for node in find(state, WindowState)]
     windows: list[Window | None] = []
     if olds:
         jax.eval_shape(lambda params: windows.extend(init_with_windows(tx, params)[1]), params)

@@ -8,7 +8,7 @@ import optax
 
 from accumax._trees import Tree, cast_like, find, is_absent, map_nodes, scaled
 from accumax._window.method import LINEAR
-from accumax._window.state import Fields, Stages, WindowState, pack, unpack
+from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.window import Window, window_of
 
 
@@ -35,7 +35,7 @@ def from_optax(
     """
     window = _window(tx)
     method = window.method
-    state = unpack(window.init(params))
+    state = as_fields(window.init(params))
     multi, plain = _unwrap(optax_state)
     stages = _transplant(plain, jax.eval_shape(lambda: _plain(window, state)))
     buffer, optimizer = method.from_plain(stages.optimizer, state)
@@ -63,7 +63,7 @@ def from_optax(
         new = new._replace(
             micro_step=multi.mini_step, weight=multi.mini_step, length=length, buffer=buffer
         )
-    return _copy(pack(cast_like(new, state)))
+    return _copy(as_state(cast_like(new, state)))
 
 
 def to_optax(
@@ -87,7 +87,7 @@ def to_optax(
         2.0
     """
     window = _window(tx)
-    fields = unpack(state)
+    fields = as_fields(state)
     multi, plain = _unwrap(like)
     pending = int(fields.micro_step)
     if pending and not (multi and window.method.kind in LINEAR and fields.weight == pending):

@@ -78,7 +78,7 @@ class Fields(NamedTuple):
 _COUNTS, _AMOUNTS = 6, 5
 
 
-def unpack(state: WindowState) -> Fields:
+def as_fields(state: WindowState) -> Fields:
     _check(state)
     counts, amounts = state.counts, state.amounts
     micro_step, step, updated, skipped, length, examples = jnp.unstack(counts[:_COUNTS])
@@ -90,7 +90,7 @@ def unpack(state: WindowState) -> Fields:
     )
 
 
-def pack(fields: Fields) -> WindowState:
+def as_state(fields: Fields) -> WindowState:
     tags, sums, seen = fields.extras
     counts = jnp.concatenate([jnp.array(fields[:_COUNTS], jnp.int32), tags])
     scalars = jnp.array([fields.weight, fields.unit, fields.total], sums.dtype)

@@ -9,12 +9,12 @@ import optax
 
 from accumax._trees import Tree, is_key, is_traced
 from accumax._window.extras import Table
-from accumax._window.state import Fields, WindowState, pack, unpack
+from accumax._window.state import Fields, WindowState, as_fields, as_state
 from accumax._window.window import Window, init_with_windows
 
 
 @dataclasses.dataclass(frozen=True)
-class Optional:
+class MaybeStored:
     """In a layout, an array that format 1 did not always store."""
 
     like: jax.Array
@@ -40,7 +40,7 @@ def upgrade(tx: optax.GradientTransformation, stored: Tree, params: Tree) -> opt
             return _take(arrays, _name(path), like)
         if (window := windows.pop(0)) is None:
             raise ValueError("`upgrade` needs a `tx` whose `init` is not jitted.")
-        return _read_window(window, unpack(like), arrays, path, read)
+        return _read_window(window, as_fields(like), arrays, path, read)
 
     state = jax.tree.map_with_path(read, first, is_leaf=_is_window)
     if arrays:
@@ -78,19 +78,19 @@ def _read_window(
         *(weights[0], total, total, first.gains),
         *(Table(tags.astype(jnp.int32), sums, seen), buffer, stages),
     )
-    return pack(window.method.from_format_1(stored, first))
+    return as_state(window.method.from_format_1(stored, first))
 
 
 def _take(arrays: dict[str, Any], name: str, like: Any) -> jax.Array | None:
     if name not in arrays:
-        if isinstance(like, Optional):
+        if isinstance(like, MaybeStored):
             return None
         raise ValueError(
             f"The stored state has no `{name}`, so it is not what accumax 0.1 stored for `tx`. "
             "Pass the transformation that the job ran with, and only the optimizer's state. A "
             "state of today's format needs no upgrade: restore it into the result of `tx.init`."
         )
-    like, x = like.like if isinstance(like, Optional) else like, arrays.pop(name)
+    like, x = like.like if isinstance(like, MaybeStored) else like, arrays.pop(name)
     if is_key(like) and not is_key(x):
         x = jax.random.wrap_key_data(x, impl=jax.random.key_impl(like))
     if jnp.shape(x) != jnp.shape(like):

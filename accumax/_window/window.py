@@ -12,7 +12,7 @@ from accumax._trees import Scalar, Tree, cast_like, find, is_traced, select
 from accumax._window import extras, neighbours, refusals
 from accumax._window.gradients import is_kept, leave_integers, read_gradients, template_of
 from accumax._window.method import GATED, Call, Kind, Method
-from accumax._window.state import Fields, Stages, WindowState, pack, unpack
+from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.wrapped import WholeBatch
 from accumax._xla.gates import Gate, masked
 from accumax._xla.passes import updates_when
@@ -69,7 +69,7 @@ class Window:
         refusals.check_accumulable(stages)
         # A weak type would change on the first update and force a recompile.
         buffer, stages = shard_like_params((buffer, cast_like(stages, stages)), params)
-        state = pack(Fields.first(self.method.gains(), buffer, stages))
+        state = as_state(Fields.first(self.method.gains(), buffer, stages))
         if (log := _INITIALISED.get()) is not None:
             log.append((self, state))
         return state
@@ -105,7 +105,7 @@ class Window:
         if neighbours.is_probing():
             return neighbours.idle(updates, state, listens=self.method.kind is not Kind.LAZY)
         whole = state if isinstance(state, WholeBatch) else None
-        fields = unpack(whole.state if whole else state)
+        fields = as_fields(whole.state if whole else state)
         shapes = self.method.gradient_shapes(fields.buffer, updates)
         if whole and whole.lent:
             shapes = updates
@@ -115,14 +115,14 @@ class Window:
         if whole:
             whole.visit.record(self, updates)
             result, fields = self._take_whole(fields, grads, whole, call)
-            state = dataclasses.replace(whole, state=pack(fields))
+            state = dataclasses.replace(whole, state=as_state(fields))
         else:
             neighbours.check()
             refusals.check_weighing(self, weight is not None, total_weight is not None, flush)
             weight = refusals.checked_weight(weight, "weight")
             total = refusals.checked_weight(total_weight, "total_weight")
             result, fields = self._take(fields, grads, weight, total, flush, call)
-            state = pack(fields)
+            state = as_state(fields)
         if any(x is None for x in jax.tree.leaves(updates, is_leaf=lambda x: x is None)):
             result = jax.tree.map(
                 lambda g, u: None if g is None else u, updates, result, is_leaf=lambda x: x is None
@@ -193,8 +193,11 @@ class Window:
     def count(
         self, state: Fields, weight: jax.Array, kept: jax.Array, declared: bool, flush: Any
     ) -> tuple[Fields, jax.Array]:
-        """Counts a micro-batch that has been added or dropped. Also says if the window closes."""
-        # The next micro-batch replaces a dropped one, unless the caller has declared the total.
+        """Counts a micro-batch that has been added or dropped. Also says if the window closes.
+
+        `declared` is whether the caller has given `total_weight`.
+        """
+        # The next micro-batch replaces a dropped one, unless that total has counted on it.
         state = state._replace(
             micro_step=state.micro_step + (kept | declared),
             skipped=state.skipped + ~kept,

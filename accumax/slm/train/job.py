@@ -81,7 +81,8 @@ def read_data(
 def _sources(settings: Settings) -> list[Source]:
     """The training data, and the validation data if the user has set some apart."""
     training = Source(settings.files, settings.columns, settings.validation, settings.plain)
-    return [training, *[Source(settings.validation, settings.columns)] * bool(settings.validation)]
+    validation = Source(settings.validation, settings.columns)
+    return [training, validation] if settings.validation else [training]
 
 
 def check_context(context: int, config: Config) -> None:
@@ -224,11 +225,10 @@ class Job:
                 f"micro-batches of {engine.micro_batch_size}{devices}"
             )
         usual, widest = engine.widths[0], engine.widths[-1]
+        wider = f" (up to {widest} for long ones)" if widest > usual else ""
         return (
             f"{settings.batch_size} examples of {self.corpus.lengths.mean} tokens on average, "
-            f"packed into about K = {engine.k} micro-batches of {usual} tokens{devices}"
-            + f" (up to {widest} for long ones)"
-            * (widest > usual)
+            f"packed into about K = {engine.k} micro-batches of {usual} tokens{devices}{wider}"
         )
 
     def _remarks(self) -> Iterator[str]:

@@ -49,7 +49,7 @@ def report(job: Job, params: Any, result: Result, console: Console) -> None:
             f"{result.tokens_per_second:,.0f} tokens/s.",
             end=" ",
         )
-    adapter = f", and its adapter alone in {result.folder / 'adapter'}" * bool(job.settings.lora)
+    adapter = f", and its adapter alone in {result.folder / 'adapter'}" if job.settings.lora else ""
     console.print(f"The model is in {result.folder / 'model'}{adapter}.")
     if (noise := result.noise_scale) is not None:
         micro = statistics.mean(m["micro_weight"] for m in result.history if "micro_weight" in m)
