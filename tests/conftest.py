@@ -41,7 +41,10 @@ def _small_heap():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The trainer's tests share their compiled steps, and so should share a process."""
+    """The trainer's tests share their compiled steps, and so should share a process.
+
+    Its exhaustive ones would keep that process busy long after the other has finished.
+    """
     for item in items:
-        if item.path.parent.name == "trainer":
+        if item.path.parent.name == "trainer" and not item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.xdist_group("trainer"))

@@ -51,6 +51,7 @@ def planted(cause, wrap, inner=SGD):
         ("non-finite gradient", lambda p, b: loss(p, b) * jnp.nan, BATCH),
     ],
 )
+@pytest.mark.exhaustive
 def test_mistakes_in_the_loss(cause, loss_fn, batch):
     report = accumax.check_equivalence(loss_fn, PARAMS, batch)
     assert report.causes == (cause,)

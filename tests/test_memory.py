@@ -117,6 +117,7 @@ def test_a_backend_that_counts_nothing_gives_the_arguments(monkeypatch):
     assert accumax.step_memory(lambda p, s: (p + 1, s), jnp.ones(10), jnp.ones(5, jnp.int8)) == 45
 
 
+@pytest.mark.exhaustive
 def test_fit_micro_batch():
     def losses(wrap):
         layer = wrap(lambda x, w: (jnp.tanh(jnp.tanh(x @ w) @ w.T), None))

@@ -15,7 +15,6 @@ CLIP, RATE = optax.clip_by_global_norm(1.0), 0.02
 LABELS = {"a": 0, "b": 1, "c": 0, "scale": 1}
 PIPELINES = {
     "adamw": optax.chain(CLIP, optax.adamw(RATE)),
-    "amsgrad": optax.amsgrad(RATE),
     "lamb": optax.chain(optax.lamb(RATE), CLIP),
     "apply_if_finite": optax.apply_if_finite(optax.chain(CLIP, optax.nadam(RATE)), 2),
     "frozen": optax.partition({0: optax.adam(RATE), 1: optax.set_to_zero()}, LABELS),
@@ -26,6 +25,7 @@ PIPELINES = {
     "noise": optax.noisy_sgd(RATE, key=0),
     "flatten": optax.flatten(optax.adam(RATE)),
 }
+# test_wrapping.py runs all of optax's optimizers through the passes unpacked.
 PACKED = ("adamw", "lamb", "apply_if_finite", "frozen")
 RNG = np.random.default_rng(0)
 SHAPES = {"a": (8, 6), "b": (6, 9), "c": (40,), "scale": ()}
@@ -61,12 +61,10 @@ def train(step, tx):
     return point
 
 
-@pytest.mark.parametrize(
-    ("name", "packed"), [*((name, False) for name in PIPELINES), *((name, True) for name in PACKED)]
-)
+@pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.exhaustive
-def test_passes_equal_the_plain_path_and_the_big_batch(name, packed):
-    plain = PIPELINES[name]
+def test_passes_equal_the_plain_path_and_the_big_batch(name):
+    plain, packed = PIPELINES[name], name in PACKED
     tx = accumax.accumulate(accumax.pack_moments(plain) if packed else plain, 2)
 
     def big_batch(params, state, batch):

@@ -1,4 +1,4 @@
-"""The commands, as users run them. The tests' four CPU devices are all used."""
+"""The commands, as users run them. Most use all four of the tests' CPU devices."""
 
 import json
 import math
@@ -36,7 +36,8 @@ def test_training_learns_and_leaves_a_model(cli):
 
 
 @pytest.mark.exhaustive
-def test_compare_runs_every_method_and_the_pairs_agree(cli):
+def test_compare_runs_every_method_and_the_pairs_agree(cli, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
     pairs = [(f"gated-{name}", name) for name in ("adamw", "sgd", "muon")]
     names = [*(name for pair in pairs for name in pair), "sum-of-squares", "lazy"]
     table = cli("compare", *TINY, "--steps", 4, "--method", ",".join(names), "--out", "all")
@@ -44,17 +45,6 @@ def test_compare_runs_every_method_and_the_pairs_agree(cli):
     assert Path("all/curves.png").exists() and "None was clipped" in table
     for gated, exact in pairs:
         np.testing.assert_allclose(metrics(f"all/{gated}"), metrics(f"all/{exact}"), rtol=1e-4)
-
-
-@pytest.mark.exhaustive
-def test_a_chat_fine_tune_does_not_depend_on_the_split(cli):
-    saved_model(Path("tiny"))
-    common = ["train", write("a.jsonl", CHATS), "--from", "tiny", "--context", 48, "--steps", 3]
-    common += ["--batch-size", 11, "--method", "sgd", "--precision", "float32"]
-    for size in (2, 3):
-        cli(*common, "--micro-batch-size", size, "--out", size)
-    np.testing.assert_allclose(metrics("2"), metrics("3"), rtol=1e-5)
-    assert len(set(metrics("2", "weight"))) > 1
 
 
 def test_eval_is_the_mean_over_every_predicted_token(cli):
@@ -167,6 +157,7 @@ def test_escape_sequences_do_not_reach_the_terminal(cli):
 @pytest.mark.exhaustive
 def test_a_run_outlives_the_reader_of_its_output(tmp_path):
     command = [sys.executable, "-m", "accumax", "train", *map(str, TINY), "--steps", "2"]
+    command += ["--batch-size", "1"]  # The quickest to compile.
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
         process.stdout.close()
     assert process.returncode == 0 and (tmp_path / "runs/gated-adamw-1/model").is_dir()

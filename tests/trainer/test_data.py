@@ -257,6 +257,7 @@ def test_truncation_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "array.json", "a.CSV", "a.parquet"])
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_file(name, tmp_path):
     peaks, pool = [], pyarrow.default_memory_pool()
     for count in (100, 1000):
@@ -274,6 +275,7 @@ def test_memory_does_not_grow_with_the_file(name, tmp_path):
     assert peaks[1] < peaks[0] + path.stat().st_size / 10
 
 
+@pytest.mark.exhaustive
 def test_heavy_libraries_stay_out_of_the_process(tmp_path):
     path = write(tmp_path / "a.parquet", parquet(CHATS))
     code = f"""

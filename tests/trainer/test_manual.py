@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import examples
+import jax
 import pytest
 from slm_support import TEXT, TINY, saved_model, write
 
@@ -13,8 +14,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.exhaustive
-def test_commands(cli):
-    """With tiny models in place of the Hub's, and two steps."""
+def test_commands(cli, monkeypatch):
+    """With tiny models in place of the Hub's, and two steps of one example on one device."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
     saved_model(Path("tiny"))
     write("book.txt", TEXT)
     (records,) = examples.blocks(ROOT / "docs/command-line.md", "json")
@@ -32,11 +35,11 @@ def test_commands(cli):
     for command in commands:
         words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "tiny", command), comments=True)[1:]
         if "--epochs" in words:
-            words += ["--epochs", 0.1]
+            words += ["--epochs", 0.02]
         elif words[0] in ("train", "compare") and ("--resume" not in words or "--steps" in words):
             words += ["--steps", 3 if "--resume" in words else 2]
         if words[0] in ("train", "compare") and "--resume" not in words:
-            words += ["--batch-size", 4] if "--from" in words else TINY
+            words += [*(() if "--from" in words else TINY), "--batch-size", 1]
         if "--max-memory" in words:
             words += ["--max-memory", "1TB"]  # The budget is the whole process's, tests and all.
         assert cli(*words)

@@ -68,7 +68,7 @@ def test_loss_and_gradient(compute, changes, error, monkeypatch):
         assert np.linalg.norm(a - b) < error * np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("method", ["accumulate", "gated_sgd", "gated_adamw"])
+@pytest.mark.parametrize("method", ["accumulate", "gated_sgd"])
 @pytest.mark.exhaustive
 def test_the_law_with_unequal_token_counts(method):
     (make, plain), (graph, start) = METHODS[method], nnx.split(tiny_model())

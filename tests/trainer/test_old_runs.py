@@ -44,6 +44,7 @@ def test_a_stopped_run_of_format_1_goes_on_as_it_would_have(name, unbroken, monk
     assert json.loads((run / "run.json").read_text())["format"] == 2
 
 
+@pytest.mark.exhaustive
 def test_data_that_now_tokenizes_differently_gets_one_line(cli, unbroken):
     """Format 1 learnt the answers of weight 0 too."""
     output = cli("train", "--resume", "runs/weighted")

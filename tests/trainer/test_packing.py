@@ -24,7 +24,11 @@ def examples(lengths, opening=0, width=300):
 
 
 @pytest.mark.parametrize(
-    ("compute", "opening"), [(Compute(), 0), (Compute(remat=True), 11), (Compute(), 140)]
+    ("compute", "opening"),
+    [
+        (Compute(remat=True), 11),
+        *(pytest.param(Compute(), opening, marks=pytest.mark.exhaustive) for opening in (0, 140)),
+    ],
 )
 def test_the_loss_and_gradient_equal_the_unpacked_ones(compute, opening):
     llama = tiny_model(tie_word_embeddings=True)

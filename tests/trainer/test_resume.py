@@ -70,6 +70,7 @@ def test_an_interrupted_run_equals_an_unbroken_one(text, tmp_path):
 
 # Orbax abandons its other writes when one fails.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.exhaustive
 def test_a_failed_write_leaves_the_last_checkpoint(cli, text, monkeypatch):
     save, limits = checkpoints.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -122,6 +123,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in files}
 
 
+@pytest.mark.exhaustive
 def test_a_finished_run_is_left_as_it_is(cli, run):
     shutil.rmtree(run / "checkpoints")
     before = contents(run)
