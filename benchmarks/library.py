@@ -39,15 +39,16 @@ def window():
     """Milliseconds for a whole training window: 10M parameters, 96 tokens a micro-batch."""
     h.header("Layers", "Method", "Interface", "accumax", "MultiSteps", "microbatch", "Speed-ups")
     for name, (params, loss) in _models():
-        for method in ("gated_adamw", "accumulate(adamw)", "gated_sgd")[
-            : 1 if name == "stacked" else 3
-        ]:
-            ours = ("make_step", "make_micro_step")[: 2 if method == "gated_adamw" else 1]
+        for method, ours in (
+            ("gated_adamw", ("make_step", "make_micro_step", "streaming")),
+            ("accumulate(adamw)", ("make_step",)),
+            ("gated_sgd", ("make_step",)),
+        ):
             interfaces = "MultiSteps", "microbatch", *ours
             runs = [
                 h.contender(i, method, 8, loss, params, h.tokens(8, 96)).run for i in interfaces
             ]
-            multi, micro, *times = h.race(*runs, seconds=3, rounds=3)
+            multi, micro, *times = h.race(*runs)
             for interface, t in zip(ours, times, strict=True):
                 ratios = f"{multi / t:.2f}×, {micro / t:.2f}×"
                 h.row(name, f"`{method}`", f"`{interface}`", *map(h.ms, (t, multi, micro)), ratios)
@@ -57,7 +58,7 @@ def _compare(name, fns, params, batch):
     compiled = [jax.jit(fn).lower(params, batch).compile() for fn in fns]
     runs = [lambda c=c: jax.block_until_ready(c(params, batch)) for c in compiled]
     times, sizes = (
-        h.race(*runs, rounds=3),
+        h.race(*runs),
         (accumax.step_memory(c) / h.size(params) for c in compiled),
     )
     h.row(name, *(f"{h.ms(t)} ms, {size:.1f}" for t, size in zip(times, sizes, strict=True)))
@@ -86,6 +87,7 @@ def coupled():
     names = {
         "big batch": "the big batch",
         "lax.map": "`lax.map` of `jax.checkpoint`",
+        "microbatch": "`optax.microbatch` of `jax.checkpoint`",
         "map_batch": "`map_batch`",
         "make_step": "`map_batch` in `make_step`, with `gated_adamw`",
     }

@@ -130,6 +130,16 @@ def training():
 
 def chats():
     """SmolLM2-135M-Instruct on 40 chats of 40 to 250 tokens, 8 an update. Two thirds are answer."""
+    _race_on_chats(np.linspace(40, 250, 41, dtype=int))
+
+
+def long_chats():
+    """The same with 24 chats, of which one has 1,000 tokens and one 2,000."""
+    _race_on_chats([*np.linspace(40, 250, 23, dtype=int), 1000, 2000])
+
+
+def _race_on_chats(lengths):
+    """One epoch on conversations of these lengths. The first, a short one, is held out."""
     tokenizer = Tokenizer(Description.read(CHAT_MODEL))
     ids = tokenizer.encode([" ".join(TEXT[:100_000].split())])[0]
 
@@ -140,14 +150,15 @@ def chats():
         ]
 
     template = len(tokenizer.encode_chat(chat(ids[:1], ids[:1])).ids) - 2
-    sizes = np.random.default_rng(0).permutation(np.linspace(40, 250, 41, dtype=int)) - template
+    sizes = np.array([lengths[0], *np.random.default_rng(0).permutation(lengths[1:])]) - template
     parts = np.split(ids, sizes.cumsum())[:-1]
     data = [chat(part[: len(part) // 3], part[len(part) // 3 :]) for part in parts]
 
     def rate(lines):
         return 8 * len(lines) / sum(line["weight"] / line["tokens_per_second"] for line in lines)
 
-    _race(CHAT_MODEL, data, "--batch-size 8 --steps 5", _both(), rate, "Conversations/s")
+    options = f"--batch-size 8 --steps {len(data) // 8}"
+    _race(CHAT_MODEL, data, options, _both(), rate, "Conversations/s")
 
 
 def lora():

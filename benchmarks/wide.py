@@ -29,7 +29,7 @@ def streaming():
         params = [jnp.full(shape, 0.01, jnp.float32) for _ in range(leaves)]
         cells = []
         for name in METHODS:
-            times, (ours, theirs) = h.stream_race(name, k, params, seconds=1, rounds=3)
+            times, (ours, theirs) = h.stream_race(name, k, params, seconds=2)
             cells.append(f"{times[1] / times[0]:.2f}×, {ours.bytes / theirs.bytes:.2f}")
         h.row(f"{count:,}", f"{leaves} {form}", k, *cells)
         jax.clear_caches()
@@ -41,6 +41,24 @@ def leaves():
     h.header("Method", "Window, ms", "Memory, MB", "Compile, s")
     for name, seconds, step in zip(("accumax", "MultiSteps"), times, pair, strict=True):
         h.row(name, h.ms(seconds), f"{step.bytes / 1e6:.0f}", f"{step.compile_seconds:.0f}")
+
+
+def eager():
+    """Streaming outside `jit`, 30 leaves and 1M parameters, K = 8: speed-up over MultiSteps."""
+    params = [jnp.full((666, 50), 0.01, jnp.float32)] * 30
+
+    def window(tx):
+        step, first = steps.applying(tx), (params, tx.init(params))
+        return lambda: jax.block_until_ready(
+            functools.reduce(lambda carry, grads: step(*carry, grads), [params] * 8, first)
+        )
+
+    cells = []
+    for make, plain in (steps.METHODS[name] for name in METHODS):
+        ours, theirs = h.race(window(make(8)), window(optax.MultiSteps(plain, 8)), rounds=1)
+        cells.append(f"{theirs / ours:.0f}×")
+    h.header(*(f"`{name}`" for name in METHODS))
+    h.row(*cells)
 
 
 def _mlp(width, depth, stacked):
@@ -87,7 +105,7 @@ def fused():
             h.contender(name, "gated_adamw", k, *problem)
             for name in ("make_step", "MultiSteps", "microbatch")
         )
-        own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=1, rounds=3)
+        own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=2)
         h.row(
             f"{h.size(problem[1]):,}",
             f"{depth} {'stacked' if stacked else 'listed'}",

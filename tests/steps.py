@@ -121,7 +121,9 @@ def coupled_step(interface, model=ENCODER, size=2):
             len(tokens), -1
         )
 
-    features = {"big batch": encode, "lax.map": by_hand}.get(interface)
+    joined = optax.microbatching.AccumulationType.CONCAT
+    peer = optax.microbatch(jax.checkpoint(encode), 1, size, joined)
+    features = {"big batch": encode, "lax.map": by_hand, "microbatch": peer}.get(interface)
     features = features or accumax.map_batch(encode, micro_batch_size=size)
 
     def loss(params, tokens):
