@@ -120,7 +120,7 @@ def _storing(equation: JaxprEqn, shared: Collection[Var]) -> Iterator[JaxprEqn]:
 
     A product needs its operand in memory anyway, but XLA computes it anew for each other reader.
     A weight's gradient often needs the cotangent transposed, and a kernel that computes it while
-    transposing reads all of its sources across their rows: ten times slower than a plain transpose.
+    transposing reads all of its sources across their rows, far slower than a plain transpose.
     """
     stored = {x: Var(x.aval) for x in equation.outvars if x in shared}
     yield equation.replace(outvars=[stored.get(x, x) for x in equation.outvars])
