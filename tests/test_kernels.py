@@ -12,7 +12,7 @@ import pytest
 from transformer import Transformer
 
 import accumax
-from accumax._xla import edits, refs
+from accumax._xla import edits, gates, refs
 
 adds_in_place = pytest.mark.skipif(not refs._TESTED, reason="adds plainly")
 
@@ -51,6 +51,7 @@ def test_a_scanned_layer_is_added_without_being_copied_out(wrap, monkeypatch):
     assert kept == slices() - 1
 
 
+@pytest.mark.skipif(gates._MOST_IN_ONE_KERNEL < 0, reason="makes no single kernel")
 @pytest.mark.parametrize(("width", "is_one_kernel"), [(50, True), (500, False)])
 def test_only_a_small_update_is_a_single_kernel(width, is_one_kernel):
     tx, params = accumax.gated_adam(0.1, 2), jnp.ones((width, width))

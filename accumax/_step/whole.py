@@ -41,7 +41,7 @@ def make_step(
     The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part;
     a remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
     differentiated. Jit the step with `donate_argnums=(0, 1)`: it then needs no copy of the
-    parameters or the state, and from JAX 0.11 no copy of the gradient either.
+    parameters or the state, and from JAX 0.11.1 no copy of the gradient either.
 
     Two more keywords are the step's own. With `key=`, micro-batch i gets `key=fold_in(key, i)`.
     `loss_scale=`, a number or Flax's `DynamicScale`, scales the backward pass for float16. A step

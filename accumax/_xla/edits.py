@@ -21,8 +21,6 @@ def edited(jaxpr: Any, sliced: Collection[Var] = ()) -> Any:
 
     `sliced` are its inputs that a `scan` has cut out of a stacked array.
     """
-    if not isinstance(jaxpr, Jaxpr):  # Before JAX 0.11.1, a program with constants is a wrapper.
-        return jaxpr.replace(jaxpr=edited(jaxpr.jaxpr, sliced))
     shared = _shared_operands(jaxpr)
     equations: list[JaxprEqn] = []
     for equation in jaxpr.eqns:
@@ -36,9 +34,8 @@ def edited(jaxpr: Any, sliced: Collection[Var] = ()) -> Any:
 
 def _call(equation: JaxprEqn, sliced: Collection[Var]) -> JaxprEqn:
     def edit(program: Any) -> Any:
-        inputs = (program if isinstance(program, Jaxpr) else program.jaxpr).invars
         # From the end, since a `cond` has its index in front.
-        pairs: Any = zip(reversed(equation.invars), reversed(inputs), strict=False)
+        pairs: Any = zip(reversed(equation.invars), reversed(program.invars), strict=False)
         refs = ((x, y) for x, y in pairs if isinstance(x.aval, jax.ref.AbstractRef))
         return edited(program, {y for x, y in refs if x in sliced or x.aval.ndim > y.aval.ndim})
 

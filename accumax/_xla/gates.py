@@ -15,7 +15,8 @@ from accumax._xla.switch import is_plain
 
 Gate = jax.Array | bool
 
-_MOST_IN_ONE_KERNEL = 2**18  # Elements of a carry.
+# In elements of a carry. The XLA of earlier JAX does not make one kernel of an update.
+_MOST_IN_ONE_KERNEL = 2**18 if jax.__version_info__ >= (0, 11, 2) else -1
 
 
 def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = False) -> Tree:

@@ -21,8 +21,9 @@ from accumax._xla.sharding import has_explicit_axes, place_like
 from accumax._xla.switch import is_plain
 
 # On JAX 0.10, `with_refs` through a scan returns wrong gradients and raises nothing (jax PR 38929).
+# On 0.11.0, no leaf passes the checks below.
 # Raise the upper end once the tests pass on a newer JAX with it raised.
-_TESTED = (0, 11, 0) <= jax.__version_info__ <= (0, 12, 2)
+_TESTED = (0, 11, 1) <= jax.__version_info__ <= (0, 12, 2)
 
 # Their transposes make the leaf's whole cotangent and add it, just as they do without a ref.
 _DENSE_USES = frozenset(
