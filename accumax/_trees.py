@@ -20,8 +20,13 @@ def is_absent(x: Any) -> bool:
     return x is None or isinstance(x, optax.MaskedNode)
 
 
+def dtype_of(x: Any) -> Any:
+    """Of an array, a Python number or a type."""
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).dtype
+
+
 def is_inexact(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+    return jax.dtypes.issubdtype(dtype_of(x), jnp.inexact)
 
 
 def is_key(x: Any) -> bool:
@@ -82,11 +87,11 @@ def ratio(part: Scalar, whole: Scalar, otherwise: float = 0) -> jax.Array:
 
 
 def scaled(factor: Scalar, tree: Tree) -> Tree:
-    """`factor * tree` in the dtypes of `tree`, also when `factor` is float64."""
-    return jax.tree.map(lambda x: jnp.asarray(factor, x.dtype) * x, tree)
+    """`factor * tree` in the dtypes of `widened(tree)`, also when `factor` is float64."""
+    return jax.tree.map(lambda x: jnp.asarray(factor, x.dtype) * x, widened(tree))
 
 
-def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
+def select(condition: jax.Array | bool, new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda n, o: o if n is o else jnp.where(condition, n, o), new, old)
 
 
@@ -112,3 +117,12 @@ def map_nodes(fn: Callable[[Any], Any], tree: Tree, kind: type | tuple[type, ...
     return jax.tree.map(
         lambda x: fn(x) if isinstance(x, kind) else x, tree, is_leaf=lambda x: isinstance(x, kind)
     )
+
+
+def owners(tree: Tree, params: Tree) -> list[int | None]:
+    """For each leaf of a state, the number of the parameter whose path ends its own, if any."""
+    numbers = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(params))}
+    return [
+        next((numbers[path[n:]] for n in range(len(path) + 1) if path[n:] in numbers), None)
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]

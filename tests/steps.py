@@ -7,12 +7,18 @@ import compilers
 import jax
 import jax.numpy as jnp
 import optax
-from transformer import SMOLLM2, Transformer
+from transformer import SMOLLM2, WIDE, Transformer
 
 import accumax
 
 K = 8
 STACKED, LISTED = SMOLLM2, Transformer(32000, 768, 2048, 12, 12, 12, stacked=False, remat=True)
+# What changes in a model for each use of bfloat16.
+PRECISIONS = {
+    "float32": {},
+    "cast at the top": {"products": "bfloat16", "casts_first": True},
+    "bfloat16": {"products": "bfloat16", "stored": "bfloat16"},
+}
 
 CLIP = optax.clip_by_global_norm(1.0)
 ADAMW = optax.chain(CLIP, optax.adamw(1e-4))
@@ -71,7 +77,7 @@ def applying(tx, gradient=lambda params, grads: grads):
     return step
 
 
-def build(interface, method, loss, k, size):
+def build(interface, method, loss, k, size, **options):
     """A step on micro-batches of `size`, its transformation, and how many a call takes."""
     make, plain = METHODS[method]
     tx = {"MultiSteps": optax.MultiSteps(plain, k)}.get(interface) or make(k)
@@ -80,7 +86,8 @@ def build(interface, method, loss, k, size):
         return applying(plain, optax.microbatch(jax.grad(loss), 1, size, mean)), plain, k
     if interface in ("make_step", "weighted"):
         weight_fn = jnp.sum if interface == "weighted" else None
-        return accumax.make_step(loss, tx, micro_batch_size=size, weight_fn=weight_fn), tx, k
+        options |= {"micro_batch_size": size, "weight_fn": weight_fn}
+        return accumax.make_step(loss, tx, **options), tx, k
     if interface == "make_micro_step":
         return accumax.make_micro_step(loss, tx), tx, 1
     return applying(tx) if interface == "update" else applying(tx, jax.grad(loss)), tx, 1
@@ -90,20 +97,31 @@ def _count(params):
     return sum(x.size for x in jax.tree.leaves(params))
 
 
-def _per_parameter(compiler, step, tx, params, x):
-    args = params, jax.eval_shape(tx.init, params), x
-    device = compilers.devices(compiler)[0]
-    return accumax.step_memory(step, *compilers.placed(args, device)) / _count(params)
+def _compiled(compiler, step, tx, params, x):
+    args = compilers.placed(
+        (params, jax.eval_shape(tx.init, params), x), compilers.devices(compiler)[0]
+    )
+    return jax.jit(step, donate_argnums=(0, 1), keep_unused=True).lower(*args).compile()
 
 
 @functools.cache
-def bytes_per_parameter(compiler, model, interface, method):
-    """With 256 tokens a micro-batch. For "update", the gradient is an argument."""
+def compiled_step(compiler, model, interface, method, context=256):
+    """With one text in each micro-batch. For "update", the gradient is an argument."""
     step, tx, micro_batches = build(interface, method, model.loss, K, 1)
-    tokens = jax.ShapeDtypeStruct((micro_batches, 257), jnp.int32)
-    return _per_parameter(
-        compiler, step, tx, model.shapes(), model.shapes() if interface == "update" else tokens
-    )
+    tokens = jax.ShapeDtypeStruct((micro_batches, context + 1), jnp.int32)
+    params = model.shapes()
+    return _compiled(compiler, step, tx, params, params if interface == "update" else tokens)
+
+
+def bytes_per_parameter(compiler, model, *args):
+    return accumax.step_memory(compiled_step(compiler, model, *args)) / _count(model.shapes())
+
+
+def at_precision(compiler, precision, method, interface="make_step", **changes):
+    """The arguments of `compiled_step` for the model that stands for each compiler's users."""
+    model, context = (SMOLLM2, 256) if compiler == "cpu" else (WIDE, 512)
+    model = dataclasses.replace(model, **PRECISIONS[precision], **changes)
+    return compiler, model, interface, method, context
 
 
 ENCODER = Transformer(256, 256, 512, 12, 4, 4)
@@ -137,7 +155,8 @@ def coupled_step(interface, model=ENCODER, size=2):
 
 def coupled_bytes(compiler, interface):
     tokens = jax.ShapeDtypeStruct((128, 16), jnp.int32)
-    return _per_parameter(compiler, *coupled_step(interface), ENCODER.shapes(), tokens)
+    step = _compiled(compiler, *coupled_step(interface), ENCODER.shapes(), tokens)
+    return accumax.step_memory(step) / _count(ENCODER.shapes())
 
 
 def sharded_step(
@@ -158,7 +177,8 @@ def sharded_step(
 
         return jax.tree.map(lambda x: compilers.placed(x, jax.NamedSharding(mesh, spec(x))), tree)
 
-    step, tx, micro_batches = build(interface, method, model.loss, K, count)
+    axis_name = None if layout == "fsdp" else "data"
+    step, tx, micro_batches = build(interface, method, model.loss, K, count, axis_name=axis_name)
     params = placed(model.shapes(), layout == "fsdp")
     state = placed(jax.eval_shape(tx.init, model.shapes()), layout != "data")
     tokens = jax.ShapeDtypeStruct((micro_batches * count, 257), jnp.int32)

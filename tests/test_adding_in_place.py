@@ -1,8 +1,6 @@
-"""Adding a gradient in place equals `jax.grad`, on losses composed at random from many pieces.
+"""Adding a gradient in place equals `jax.grad`, on losses composed at random from many pieces."""
 
-A kind of use may be listed as checked in `accumax/_xla/refs.py` only if a piece here has it.
-"""
-
+import functools
 import os
 
 import chex
@@ -15,8 +13,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import accumax
-from accumax._xla import refs
-from accumax._xla.jaxprs import equations, name_of
+from accumax._xla import carried
 
 ROWS, WIDTH = 5, 4
 LOSSES = int(os.environ.get("ACCUMAX_LOSSES", 12))
@@ -169,7 +166,6 @@ def assert_equals_grad(loss, leaves, rng, weighted):
 
 @pytest.mark.parametrize("wrapper", [None, "remat", "loop"])
 def test_each_read_on_a_leaf_of_its_own(wrapper):
-    """So that no unchecked use sends a leaf down the plain path and hides a checked one."""
     wrap = WRAPPERS.get(wrapper, lambda f: f)
 
     def loss(params, batch):
@@ -188,49 +184,128 @@ def test_each_wrapper_with_separate_and_tied_weights(wrapper):
     assert_equals_grad(loss_of([(f, 0, 1), (f, 2, 2)]), 3, np.random.default_rng(1), weighted=False)
 
 
+@pytest.fixture
+def in_place(monkeypatch):
+    """The leaves whose gradient the last backward pass has added in parts, and never computed."""
+    found, planned = set(), carried.planned
+
+    def recording(graph, buffer):
+        plan = planned(graph, buffer)
+        found.clear()
+        found.update(i for i, x in enumerate(jax.tree.leaves(graph.outputs)) if x in plan.gone)
+        return plan
+
+    monkeypatch.setattr(carried, "planned", recording)
+    return found
+
+
 @pytest.mark.parametrize("seed", range(LOSSES))
-def test_a_random_loss(seed):
+def test_a_random_loss(seed, in_place):
     rng, blocks = np.random.default_rng(seed), []
     for _ in range(2):
         f = block(*rng.choice(list(READS), 2))
         for name in rng.choice(list(WRAPPERS), rng.integers(0, 4)):
             f = WRAPPERS[name](f)
         blocks.append((f, *rng.integers(0, 4, 2)))
+    # Every leaf is also scanned and gathered, so that the random parts meet parts in place.
+    blocks += [(WRAPPERS["scan over both"](block("gather", "product")), i, i + 1) for i in (0, 2)]
     assert_equals_grad(loss_of(blocks), 4, rng, weighted=seed % 2)
+    assert len(in_place) == 4
 
 
-def refs_made(fn, *args):
-    return sum(name_of(e) == "new_ref" for e in equations(jax.make_jaxpr(fn)(*args).jaxpr))
+def layer(h, w):
+    return jnp.tanh(h @ w.astype(h.dtype)), None
 
 
-def ordinary(params, ids):
-    h = looped(doubled(params["embed"][ids]))
-    h, _ = lax.scan(jax.checkpoint(lambda h, w: (jnp.tanh(h @ w), None)), h, params["layers"])
-    return jnp.mean((h @ params["embed"].T) ** 2) + lax.optimization_barrier(params["odd"]).sum()
+def over(h, ws, body=layer, **options):
+    return lax.scan(body, h, ws, **options)[0]
 
 
-ORDINARY = (
-    {"embed": jnp.ones((5, 4)), "layers": jnp.ones((2, 4, 4)), "odd": jnp.ones(3)},
-    jnp.arange(4),
-)
+# Each applies four layers of 4 × 4, and none may ever hold the gradient of them all.
+STACKS = {
+    "scanned": over,
+    "rematerialised": lambda h, ws: over(h, ws, jax.checkpoint(layer), reverse=True, unroll=2),
+    "in calls": jax.checkpoint(jax.jit(over)),
+    "nested": lambda h, ws: over(
+        h, ws.reshape(2, 2, 4, 4), jax.checkpoint(lambda h, group: (over(h, group), None))
+    ),
+    "on another axis": lambda h, ws: over(h, jnp.moveaxis(ws, 1, 0)),
+    "cast": lambda h, ws: over(h, ws.astype(jnp.bfloat16)),
+    "in two scans": lambda h, ws: over(over(h, ws[:1]), ws[1:]),
+    "twice": lambda h, ws: over(h, None, lambda h, _: (over(h, ws), None), length=2),
+    "indexed in a loop": lambda h, ws: lax.fori_loop(-1, 6, lambda i, h: layer(h, ws[i])[0], h),
+    "unstacked": lambda h, ws: functools.reduce(lambda h, w: layer(h, w)[0], jnp.unstack(ws), h),
+    "gathered": lambda h, ws: over(h, ws[jnp.array([3, 0, 0])]),
+    "in a branch": lambda h, ws: lax.cond(h[0, 0] > 0, over, lambda h, _: h, h, ws),
+    "through map_batch": lambda h, ws: accumax.map_batch(
+        lambda ws, h: over(h, ws), micro_batch_size=1
+    )(ws, h),
+    "under vmap": lambda h, ws: jax.vmap(over, (0, None))(h[:, None], ws),
+}
+STACK, INPUTS = (np.float32(np.random.default_rng(0).normal(size=s)) for s in [(4, 4, 4), (6, 4)])
 
 
-@pytest.mark.skipif(not refs._TESTED, reason="This JAX adds every leaf plainly.")
-@pytest.mark.parametrize("weight_fn", [None, jnp.sum])
-def test_only_the_leaf_with_an_unchecked_use_is_added_plainly(weight_fn):
-    fn = accumax.value_and_grad(ordinary, micro_batch_size=2, weight_fn=weight_fn)
-    assert refs_made(fn, *ORDINARY) == 2
+@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_stack_is_held_whole(name, dtype, monkeypatch):
+    def loss(ws, x):
+        return jnp.mean(STACKS[name](x, ws) ** 2)
+
+    sizes, add = [], carried._Run._add
+    monkeypatch.setattr(
+        carried._Run, "_add", lambda run, x, place: (sizes.append(x.size), add(run, x, place))
+    )
+    ws = jnp.asarray(STACK, dtype)
+    found = accumax.value_and_grad(loss, micro_batch_size=2)(ws, INPUTS)[1]
+    wanted = sum(np.float32(jax.jit(jax.grad(loss))(ws, x)) for x in np.split(INPUTS, 3)) / 3
+    precision = 2.0**-7 if "bfloat16" in (dtype, name.replace("cast", "bfloat16")) else 1e-6
+    np.testing.assert_allclose(np.float32(found), wanted, atol=precision * abs(wanted).max())
+    assert set(sizes) == (set() if name == "gathered" else {16})
 
 
-def test_the_switch_and_an_untested_jax_add_plainly(monkeypatch):
-    fn = jax.jit(accumax.value_and_grad(ordinary, micro_batch_size=2))
-    wanted = jax.value_and_grad(ordinary)(*ORDINARY)
-    chex.assert_trees_all_close(fn(*ORDINARY), wanted, rtol=1e-5)
+def test_a_cast_that_rounds_a_gradient_on_purpose_stays():
+    coarse = jax.custom_vjp(lambda w: w)
+    coarse.defvjp(lambda w: (w, None), lambda _, g: (g.astype(jnp.float8_e5m2).astype(g.dtype),))
+
+    def loss(ws, x):
+        return over(x, coarse(ws)).mean()
+
+    found = accumax.value_and_grad(loss, micro_batch_size=6)(STACK, INPUTS)[1]
+    np.testing.assert_array_equal(found, found.astype(jnp.float8_e5m2).astype(found.dtype))
+
+
+def test_the_switch_adds_plainly(in_place):
+    def loss(ws, x):
+        return over(x, ws).mean()
+
+    fn = jax.jit(accumax.value_and_grad(loss, micro_batch_size=2))
+    wanted = jax.value_and_grad(loss)(STACK, INPUTS)
     with accumax.plain_path():
-        assert refs_made(fn, *ORDINARY) == 0
-        chex.assert_trees_all_close(fn(*ORDINARY), wanted, rtol=1e-5)
-    monkeypatch.setattr(refs, "_TESTED", False)
-    assert refs_made(accumax.value_and_grad(ordinary, micro_batch_size=2), *ORDINARY) == 0
+        chex.assert_trees_all_close(fn(STACK, INPUTS), wanted, atol=1e-6)
+    assert not in_place
+    chex.assert_trees_all_close(fn(STACK, INPUTS), wanted, atol=1e-6)
+    assert in_place == {0}
+
+
+def test_an_ensemble_of_scanned_models(in_place):
+    def loss(ws, x):
+        return over(x, ws, jax.checkpoint(layer)).mean()
+
+    models = jnp.stack([STACK, -STACK.mT])
+    found = jax.vmap(accumax.value_and_grad(loss, micro_batch_size=2), (0, None))(models, INPUTS)
+    wanted = jax.vmap(jax.value_and_grad(loss), (0, None))(models, INPUTS)
+    chex.assert_trees_all_close(found, wanted, atol=1e-6)
+    assert in_place == {0}
+
+
+def test_parameters_in_the_hosts_memory():
+    def loss(ws, x):
+        return over(x, jax.device_put(ws, jax.memory.Space.Device)).mean()
+
+    fn, ws = accumax.value_and_grad(loss, micro_batch_size=2), jnp.asarray(STACK)
+    on_host = jax.device_put(ws, ws.sharding.with_memory_kind("pinned_host"))
+    found = jax.jit(lambda ws: jax.device_put(fn(ws, INPUTS), jax.memory.Space.Device))(on_host)
+    chex.assert_trees_all_close(found, jax.value_and_grad(loss)(ws, INPUTS), atol=1e-6)
 
 
 BACKWARD_RULES = {

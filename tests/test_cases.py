@@ -259,3 +259,64 @@ def test_a_multisteps_that_sums_moves_there_and_back():
     assert feed(tx, [4.0], state=state)[0] == -10
     back = accumax.to_optax(tx, state, multi.init(jnp.zeros(())), use_grad_mean=False)
     assert feed(multi, [4.0], jnp.zeros(()), back)[0] == -10
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: f])
+@pytest.mark.parametrize("array", [jnp.asarray, np.asarray])
+def test_eager_calls_read_the_arrays_that_a_loss_now_closes_over(array, wrap):
+    teacher = {}
+    fn = accumax.value_and_grad(lambda w, x: x.mean() * teacher["distance"](w), micro_batch_size=4)
+    for value in (1.0, 5.0):
+        target = array(np.full(5000, value, np.float32))
+        teacher["distance"] = wrap(lambda w, target=target: jnp.mean((w - target) ** 2))
+        assert fn(jnp.zeros(5000), jnp.ones(8))[0] == pytest.approx(value**2)
+
+
+@pytest.mark.parametrize("scale", [2.0**56, 2.0**66, 2.0**127])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain])
+def test_a_large_loss_scale_changes_nothing(scale, wrap):
+    tx = wrap(accumax.accumulate(optax.chain(optax.clip_by_global_norm(1.0), SGD), 2))
+    step, w = jax.jit(accumax.make_step(linear, tx, micro_batch_size=2)), jnp.zeros(64)
+    moved, _, metrics = step(w, tx.init(w), jnp.ones((4, 64)), loss_scale=scale)
+    np.testing.assert_allclose([*moved, metrics["grad_norm"]], [-1 / 8] * 64 + [8], rtol=1e-6)
+
+
+def test_an_overflow_leaves_the_model_state():
+    def loss(w, x, model_state):
+        h = x.astype(jnp.float16) @ w.astype(jnp.float16)
+        return jnp.mean(h.astype(jnp.float32) ** 2), model_state + h.mean()
+
+    tx, x, given = accumax.accumulate(SGD, 2), jnp.full((4, 4), 3e4), {"model_state": 1.0}
+    step = accumax.make_step(loss, tx, has_state=True)
+    fn = accumax.value_and_grad(loss, micro_batch_size=2, has_state=True)
+    assert step(ZEROS + 1, tx.init(ZEROS), x, loss_scale=8.0, **given)[3] == 1
+    assert fn(ZEROS + 1, x, loss_scale=8.0, **given)[0][1] == 1
+
+
+def test_no_tracer_leaks():
+    tx, w = accumax.gated_adam(0.1, 1), jnp.zeros(100)
+    with jax.checking_leaks():
+        found = jax.jit(tx.update)(w + 1, tx.init(w))[0]
+        stepped = jax.jit(accumax.make_step(linear, tx))(w, tx.init(w), jnp.ones((2, 100)))[0]
+    np.testing.assert_allclose([found, stepped], -0.1, rtol=1e-4)
+
+
+def test_a_gated_state_takes_a_tree_of_specs():
+    tx, params = accumax.gated_sgd(0.1, 2), {"w": jnp.ones((4, 4))}
+    specs = optax.tree.map_params(
+        tx,
+        lambda _, spec: spec,
+        tx.init(params),
+        {"w": jax.P("d")},
+        transform_non_params=lambda _: jax.P(),
+    )
+    with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+        assert jax.device_put(tx.init(params), specs).buffer["w"].sharding.spec[0] == "d"
+
+
+def test_many_small_leaves_each_keep_their_own_numbers():
+    rates = {i: optax.adam(0.1 * (1 + i % 2), b1=0.5 + i / 20) for i in range(6)}
+    plain, params = optax.partition(rates, list(range(6))), [W + i for i in range(6)]
+    tx, grads = accumax.accumulate(plain, 1), [params, [jnp.sin(w) for w in params]]
+    found, _ = feed(tx._replace(update=jax.jit(tx.update)), grads, params)
+    chex.assert_trees_all_close(found, feed(plain, grads, params)[0], atol=1e-6)

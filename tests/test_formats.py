@@ -52,6 +52,20 @@ def test_a_job_of_format_1_goes_on(name):
         assert_same_path(found, wanted, jobs.PARAMS, 1e-3 if packed else 2e-5)
 
 
+with (jobs.HERE.parent / "format_2.pickle").open("rb") as file:
+    FORMAT_2 = pickle.load(file)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_of_format_2_goes_on(name):
+    """Commit a662191 wrote these with `format_1/jobs.py`. Each ends where it ended then."""
+    tx, (params, stored) = JOBS[name][0], FORMAT_2[name, "inside"]
+    chex.assert_trees_all_equal_shapes_and_dtypes(stored, tx.init(params))
+    found, _ = jobs.run(name, jax.jit(tx.update), params, stored, jobs.STOPS["inside"], jobs.CALLS)
+    packed = any(x.dtype == np.uint32 for x in jax.tree.leaves(stored))
+    assert_same_path(found, FORMAT_2[name, "end"][0], jobs.PARAMS, 2e-4 if packed else 2e-5)
+
+
 def test_an_exact_job_may_gain_packing_on_the_way():
     tx = accumax.accumulate(accumax.pack_moments(JOBS["accumulate"][1]), jobs.K)
     params, stored = STORED["accumulate", "inside"]

@@ -12,9 +12,7 @@ import pytest
 from transformer import Transformer
 
 import accumax
-from accumax._xla import edits, gates, refs
-
-adds_in_place = pytest.mark.skipif(not refs._TESTED, reason="adds plainly")
+from accumax._xla import carried, gates
 
 
 def compiled(loss, params, x):
@@ -23,7 +21,6 @@ def compiled(loss, params, x):
     return step.lower(params, jax.eval_shape(tx.init, params), x).compile().as_text()
 
 
-@adds_in_place
 def test_a_cotangent_is_not_computed_again_to_be_transposed(monkeypatch):
     model = Transformer(16, 64, 256, 1, 1, 1, stacked=False)
 
@@ -32,23 +29,27 @@ def test_a_cotangent_is_not_computed_again_to_be_transposed(monkeypatch):
         return len(re.findall(r"96,256\]\S* multiply\(", text))
 
     stored = multiplications()
-    monkeypatch.setattr(edits, "_shared_operands", lambda _: set())
+    monkeypatch.setattr(carried, "_stored", lambda x: x)
     assert 0 < stored < multiplications()
 
 
-@adds_in_place
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
-def test_a_scanned_layer_is_added_without_being_copied_out(wrap, monkeypatch):
+def test_a_scanned_layer_is_added_without_being_copied_out(wrap):
     def loss(weights, x):
         return jax.lax.scan(wrap(lambda x, w: (jnp.tanh(x @ w), None)), x, weights)[0].mean()
 
-    def slices():
-        text = compiled(loss, jnp.ones((4, 96, 96)), jnp.ones((64, 96)))
-        return len(re.findall(r"dynamic-slice\S* = f32\[(1,)?96,96\]\S* fusion", text))
+    text = compiled(loss, jnp.ones((4, 96, 96)), jnp.ones((64, 96)))
+    # The weight is cut out once in each pass, and the sum never.
+    assert len(re.findall(r"dynamic-slice\S* = f32\[(1,)?96,96\]\S* fusion", text)) <= 2
+    assert not re.search(r"= f32\[4,96,96\]\S* copy", text)
 
-    kept = slices()
-    monkeypatch.setattr(edits, "_with_axis_kept", jax.jit(lambda gradient: gradient + 0))
-    assert kept == slices() - 1
+
+def test_many_small_leaves_are_updated_as_one():
+    def roots(count):
+        tx, params = accumax.gated_adam(0.1, 2), [jnp.ones((8, 8))] * count
+        return jax.jit(tx.update).lower(params, tx.init(params)).as_text().count("stablehlo.sqrt")
+
+    assert roots(40) == roots(10) > 0
 
 
 @pytest.mark.skipif(gates._MOST_IN_ONE_KERNEL < 0, reason="makes no single kernel")

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import optax
 import pytest
 from compilers import HAS_GPU_COMPILER
-from steps import LISTED, METHODS, STACKED, bytes_per_parameter, coupled_bytes, sharded_step
+from steps import (
+    LISTED,
+    METHODS,
+    STACKED,
+    at_precision,
+    bytes_per_parameter,
+    coupled_bytes,
+    sharded_step,
+)
 
 import accumax
 
@@ -16,16 +24,24 @@ H100 = pytest.param(
     "h100", marks=pytest.mark.skipif(not HAS_GPU_COMPILER, reason="needs jax[cuda12]")
 )
 compilers = pytest.mark.parametrize("compiler", ["cpu", H100])
-adds_in_place = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 1), reason="holds a whole gradient"
+
+
+@compilers
+@pytest.mark.parametrize(
+    ("precision", "on_cpu", "on_h100"),
+    [("float32", 13.8, 13.0), ("cast at the top", 15.6, 15.0), ("bfloat16", 11.6, 11.0)],
 )
+def test_the_headline_step(compiler, precision, on_cpu, on_h100):
+    if compiler == "cpu" and precision != "float32" and jax.__version_info__ < (0, 11):
+        pytest.skip("This XLA widens all bfloat16 layers ahead of their loop.")
+    used = bytes_per_parameter(*at_precision(compiler, precision, "gated_adamw"))
+    assert used <= (on_cpu if compiler == "cpu" else on_h100)
 
 
 @compilers
 @pytest.mark.parametrize(
     ("interface", "method", "limit"),
     [
-        ("make_step", "gated_adamw", 13.8),
         ("weighted", "packed groups", 13.8),
         ("make_step", "gated groups in optax", 13.8),
         ("make_step", "packed lamb", 14.8),
@@ -37,8 +53,7 @@ adds_in_place = pytest.mark.skipif(
 )
 @pytest.mark.exhaustive
 def test_a_step_on_smollm2s_shape(compiler, interface, method, limit):
-    whole_gradient = 4 if jax.__version_info__ < (0, 11, 1) else 0
-    assert bytes_per_parameter(compiler, STACKED, interface, method) <= limit + whole_gradient
+    assert bytes_per_parameter(compiler, STACKED, interface, method) <= limit
 
 
 @pytest.mark.parametrize("compiler", [H100])
@@ -68,7 +83,6 @@ def test_gated_muon_is_smaller_than_accumulate(compiler):
     assert gated < exact - 2.5
 
 
-@adds_in_place
 @pytest.mark.exhaustive
 def test_a_coupled_loss_adds_in_place():
     assert coupled_bytes("cpu", "big batch") > 80

@@ -230,3 +230,20 @@ def test_make_step_does_not_scale_pending_gradients_twice():
 def test_what_make_step_cannot_close_is_refused(tx, message):
     with pytest.raises(ValueError, match=message):
         feed_fused(tx, [[1.0, 2.0]])
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [
+        optax.add_decayed_weights(0.1, lambda params: jax.tree.map(lambda x: x.size > 100, params)),
+        optax.add_decayed_weights(1.0),
+    ],
+    ids=["a mask by size", "a rate of 1"],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("shape", [(2,) * 7, (64, 64)])
+def test_no_decay_behind_is_missed(decay, wrap, shape):
+    inner, params = accumax.accumulate(SGD, 4), {"w": jnp.ones(shape)}
+    tx = optax.chain(inner._replace(update=wrap(inner.update)), decay)
+    with pytest.raises(ValueError, match="weight decay"):
+        tx.update(params, tx.init(params), params)

@@ -18,6 +18,11 @@ class Transformer:
     kv_heads: int
     stacked: bool = True
     remat: bool = False
+    stored: str = "float32"  # The parameters' dtype.
+    products: str = "float32"  # That of the products and activations.
+    casts_first: bool = (
+        False  # Whether the whole tree is cast at the top, or each weight when used.
+    )
 
     def shapes(self):
         d, e, kv = self.width, self.hidden, self.width // self.heads * self.kv_heads
@@ -29,7 +34,7 @@ class Transformer:
             layers = [layer] * self.layers
         tree = {"embed": (self.vocabulary, d), "layers": layers, "norm": (d,)}
         return jax.tree.map(
-            lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32),
+            lambda shape: jax.ShapeDtypeStruct(shape, self.stored),
             tree,
             is_leaf=lambda x: isinstance(x, tuple),
         )
@@ -40,7 +45,7 @@ class Transformer:
         def leaf(path, x):
             is_norm = "norm" in jax.tree_util.keystr(path)
             values = np.ones(x.shape) if is_norm else 0.02 * rng.standard_normal(x.shape)
-            return jnp.asarray(values, jnp.float32)
+            return jnp.asarray(values, self.stored)
 
         return jax.tree.map_with_path(leaf, self.shapes())
 
@@ -49,12 +54,13 @@ class Transformer:
             def heads(y):
                 return y.reshape(*y.shape[:2], -1, self.width // self.heads)
 
+            w = optax.tree.cast(w, self.products)
             y = _norm(x, w["norm_1"])
             q, k, v = (heads(y @ w[name]) for name in "qkv")
             k, v = (jnp.repeat(z, self.heads // self.kv_heads, 2) for z in (k, v))
-            scores = jnp.einsum("bthc,bshc->bhts", q, k) / np.sqrt(q.shape[-1])
+            scores = jnp.einsum("bthc,bshc->bhts", q, k) / q.shape[-1] ** 0.5
             causal = np.tri(x.shape[1], dtype=bool)[None, None]
-            weights = jax.nn.softmax(jnp.where(causal, scores, -1e30))
+            weights = jax.nn.softmax(jnp.where(causal, scores.astype(float), -1e30)).astype(x.dtype)
             x += jnp.einsum("bhts,bshc->bthc", weights, v).reshape(x.shape) @ w["o"]
             y = _norm(x, w["norm_2"])
             return x + (jax.nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"], None
@@ -63,6 +69,7 @@ class Transformer:
         # On an explicit mesh, a gather must be told how its result is divided.
         spec = jax.typeof(tokens).sharding.spec
         x = params["embed"].at[tokens].get(out_sharding=spec if any(spec) else None)
+        x = x.astype(self.products)
         if self.stacked:
             x, _ = jax.lax.scan(layer, x, params["layers"])
         else:
@@ -71,12 +78,18 @@ class Transformer:
         return _norm(x, params["norm"])
 
     def loss(self, params, tokens):
-        logits = self.features(params, tokens[:, :-1]) @ params["embed"].T
+        params = optax.tree.cast(params, self.products) if self.casts_first else params
+        head = params["embed"].astype(self.products)
+        logits = (self.features(params, tokens[:, :-1]) @ head.T).astype(float)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def _norm(x, scale):
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale[None, None]
+    wide = x.astype(float)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)
+    return (wide * scale[None, None]).astype(x.dtype)
 
 
 SMOLLM2 = Transformer(49152, 576, 1536, 30, 9, 3, remat=True)
+# Eight layers of a Llama of 7B parameters, as people train it on a GPU.
+WIDE = Transformer(32000, 4096, 11008, 8, 32, 32, remat=True, products="bfloat16")

@@ -58,7 +58,7 @@ def _blame_term(loss: Loss, params: Tree, batch: Tree, cuts: list[int], toleranc
 
 def _terms(loss: Loss, params: Tree, batch: Tree) -> list[jax.Array]:
     """The scalars that the loss's last additions add up."""
-    graph = Graph(loss, params, batch)
+    graph = Graph.of(loss, params, batch)
 
     def summands(value: Value) -> list[Value]:
         if value.operation and value.operation.name in ("add", "sub"):

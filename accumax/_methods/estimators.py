@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from accumax._methods.gated import Gated
 from accumax._trees import Scalar, Tree, ratio, scaled, zero_buffer
-from accumax._window.method import Kind, Method
+from accumax._window.method import Call
 from accumax._window.state import Fields
+from accumax._xla.addition import Addition
 
 
 def scale_by_estimated_adam(eps: Scalar, eps_root: Scalar) -> optax.GradientTransformation:
@@ -26,14 +28,14 @@ def scale_by_estimated_adam(eps: Scalar, eps_root: Scalar) -> optax.GradientTran
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Estimated(Method):
+class Estimated(Gated):
     """The buffer holds both moments. `optimizer` starts with `scale_by_estimated_adam`."""
 
     b1: Scalar
     b2: Scalar
     power: int  # Of the share in q = Σ shareᵖ·g²: 1 for Su's, 2 for AdamA's.
 
-    kind = Kind.MOMENTS
+    adds_parts = False
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         return (zero_buffer(params), zero_buffer(params)), self.optimizer.init(params)
@@ -41,43 +43,50 @@ class Estimated(Method):
     def gains(self) -> jax.Array:
         return jnp.array([1 - self.b1, 1 - self.b2], float)
 
-    def gradient_shapes(self, buffer: Tree, grads: Tree) -> Tree:
+    def gradient_shapes(self, buffer: Tree) -> Tree:
         return buffer[0]
 
     @property
     def _decays(self) -> jax.Array:
         return jnp.array([self.b1, self.b2], float)
 
-    def _worth(self, state: Fields) -> jax.Array:
+    def _to_moments(self, state: Fields) -> jax.Array:
         """What each half of the buffer is multiplied by to give its moment."""
         share = state.unit / state.total
         return state.gains * jnp.stack([share, share**self.power])
 
     def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
         decays = jnp.where(old.updated, self._decays, 1)
-        return _each_scaled(decays * (self._worth(old) / self._worth(new)), old.buffer)
+        return _each_scaled(decays * (self._to_moments(old) / self._to_moments(new)), old.buffer)
 
-    def terms(self, grads: Tree, factor: Scalar) -> Tree:
-        squares = jax.tree.map(lambda g: g * g.conj(), grads)
-        return scaled(factor, grads), scaled(factor**self.power, squares)
+    def add(self, buffer: Tree, grads: Tree, add: Addition, call: Call) -> Tree:
+        return _added(buffer, grads, add, dataclasses.replace(add, factor=add.factor**self.power))
+
+    def reweigh(self, buffer: Tree, grads: Tree, old: Any, new: Any, call: Call) -> Tree:
+        return _added(buffer, grads, *(Addition(new**p - old**p) for p in (1, self.power)))
 
     def gradient(self, state: Fields, template: Tree) -> Tree:
         # If a β has been changed inside the window, the window ends with the one that it had.
         decays = jnp.where(state.gains == self.gains(), self._decays, 1 - state.gains)
         count = optax.safe_increment(state.stages.optimizer[0].count)
-        return _each_scaled(self._worth(state) / (1 - decays**count), state.buffer)
+        return _each_scaled(self._to_moments(state) / (1 - decays**count), state.buffer)
 
     def to_plain(self, state: Fields) -> optax.OptState:
         decays = jnp.where(state.updated, 1, self._decays)
-        mu, nu = _each_scaled(ratio(self._worth(state), decays), state.buffer)
+        mu, nu = _each_scaled(ratio(self._to_moments(state), decays), state.buffer)
         adam, *rest = state.stages.optimizer
         return adam._replace(mu=mu, nu=nu), *rest
 
     def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
         adam, *rest = plain
-        buffer = _each_scaled(self._decays / self._worth(first), (adam.mu, adam.nu))
+        buffer = _each_scaled(self._decays / self._to_moments(first), (adam.mu, adam.nu))
         return buffer, (adam._replace(mu=None, nu=None), *rest)
 
 
 def _each_scaled(factors: jax.Array, moments: Tree) -> Tree:
     return scaled(factors[0], moments[0]), scaled(factors[1], moments[1])
+
+
+def _added(moments: Tree, grads: Tree, add: Addition, add_square: Addition) -> Tree:
+    squares = jax.tree.map(lambda g: g * g.conj(), grads)
+    return jax.tree.map(add, moments[0], grads), jax.tree.map(add_square, moments[1], squares)

@@ -7,6 +7,7 @@ import optax
 from accumax._methods.word import packed_like, unpacked
 from accumax._trees import (
     Tree,
+    cast_like,
     differentiated,
     floating,
     is_absent,
@@ -16,7 +17,7 @@ from accumax._trees import (
     zero_buffer,
 )
 from accumax._window.gradients import without_frozen
-from accumax._window.method import Call, Kind, Method, narrowed
+from accumax._window.method import Call, Method, narrowed
 from accumax._window.refusals import Every
 from accumax._window.state import Fields, Stages
 from accumax._window.window import Window
@@ -26,31 +27,35 @@ from accumax._xla.gates import masked
 class Exact(Method):
     """The buffer is an accumulator, and starts each window at zero."""
 
-    kind = Kind.MEAN
+    holds_mean = True
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         return zero_buffer(params), self.optimizer.init(params)
 
     def init(self, params: Tree) -> tuple[Tree, Stages]:
         buffer, stages = super().init(params)
+        first = Fields.first(self.gains(), buffer, stages)
         call = Call(params, floating(differentiated(params)), {"value": jnp.zeros([])})
 
         def update(buffer: Tree) -> Tree:
-            return self.update(narrowed(buffer, call.template), stages, call)
+            return self.update(first._replace(buffer=buffer), call)
 
         return without_frozen(buffer, stages, update), stages
 
     def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
         return carried_over(old, new.unit)
 
+    def mean(self, state: Fields) -> Tree:
+        return scaled(ratio(state.unit, state.weight), state.buffer)
+
     def gradient(self, state: Fields, template: Tree) -> Tree:
-        def mean(held: jax.Array, zeros: jax.Array) -> Tree:
-            if not is_absent(held):
-                return narrowed(scaled(ratio(state.unit, state.weight), held), zeros)
+        def gradient(mean: jax.Array, zeros: jax.Array) -> Tree:
+            if not is_absent(mean):
+                return narrowed(mean, zeros)
             # `init` saw that nothing reads this frozen leaf. NaN shows if something does after all.
             return jax.tree.map(lambda x: x + jnp.nan if is_inexact(x) else floating(x), zeros)
 
-        return jax.tree.map(mean, state.buffer, template, is_leaf=is_absent)
+        return jax.tree.map(gradient, self.mean(state), template, is_leaf=is_absent)
 
     def to_plain(self, state: Fields) -> optax.OptState:
         return unpacked(state.stages.optimizer)
@@ -68,7 +73,7 @@ class Exact(Method):
 
 def carried_over(state: Fields, unit: jax.Array) -> Tree:
     """An accumulator's pending gradients in a new unit, or zeros if there are none."""
-    return masked(state.pending, scaled(state.unit / unit, state.buffer))
+    return cast_like(masked(state.pending, scaled(state.unit / unit, state.buffer)), state.buffer)
 
 
 def accumulate(

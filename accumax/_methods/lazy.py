@@ -5,39 +5,44 @@ import dataclasses
 import optax
 
 from accumax._trees import Scalar, Tree, cast_like, zero_buffer
-from accumax._window.method import Call, Kind, Method, narrowed, run
+from accumax._window.method import Call, Method, narrowed, run
 from accumax._window.refusals import Every, check_count, check_decay
 from accumax._window.state import Fields
 from accumax._window.window import Window
+from accumax._xla.addition import Addition
 from accumax._xla.gates import when
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Lazy(Method):
-    """The buffer holds the latest update, and only for the length of a call."""
+    """The buffer holds the latest update and `inner`'s state, and only for the length of a call."""
 
     inner: optax.GradientTransformation
-    may_skip: bool
 
-    kind = Kind.LAZY
+    adds_parts = False
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         return None, self.inner.init(params)
 
-    def gradient_shapes(self, buffer: Tree, grads: Tree) -> Tree:
-        return grads
-
     def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
-        return zero_buffer(template)
+        return zero_buffer(template), old.stages.optimizer
 
-    def add(
-        self, buffer: Tree, state: optax.OptState, grads: Tree, factor: Scalar, call: Call
-    ) -> tuple[Tree, optax.OptState]:
-        def update(carry: Tree) -> Tree:
-            updates, (state,) = run([self.inner], narrowed(grads, call.template), (carry[1],), call)
-            return cast_like((updates, state), carry)
+    def add(self, buffer: Tree, grads: Tree, add: Addition, call: Call) -> Tree:
+        def update(old: Tree) -> Tree:
+            given = narrowed(grads, call.template)
+            updates, (state,) = run([self.inner], given, (old[1],), call)
+            return cast_like((updates, state), old)
 
-        return when(factor != 0 if self.may_skip else True, update, (buffer, state))
+        return when(add.keep, update, buffer)
+
+    def filled(self, state: Fields, buffer: Tree) -> Fields:
+        return state._replace(buffer=buffer[0], stages=state.stages._replace(optimizer=buffer[1]))
+
+    def check_weighs(self, feature: str) -> None:
+        raise ValueError(
+            f"{self.name} runs its optimizer on each micro-gradient, so it cannot take "
+            f"{feature}. Use `accumax.accumulate` or a gated method."
+        )
 
 
 def lazy(
@@ -55,13 +60,7 @@ def lazy(
         >>> b1, b2 = accumax.rescale_decay(0.9, 8), accumax.rescale_decay(0.999, 8)
         >>> tx = accumax.lazy(optax.adam(1e-3, b1, b2), every=8)
     """
-    method = Lazy(
-        name="lazy",
-        optimizer=optax.identity(),
-        cheap=True,
-        inner=inner,
-        may_skip=skip_nonfinite,
-    )
+    method = Lazy(name="lazy", optimizer=optax.identity(), cheap=True, inner=inner)
     return Window(method, every, skip_nonfinite).transformation()
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from accumax._methods.exact import accumulate
+from accumax._methods.gated import Gated
 from accumax._trees import Scalar, Tree, find, map_nodes, ratio, scaled, zero_buffer
-from accumax._window.method import Kind, Method
 from accumax._window.refusals import Every, check_decay
 from accumax._window.state import Fields
 from accumax._window.window import Window
@@ -31,7 +31,12 @@ def _replace(state: optax.OptState, momentum: Tree) -> optax.OptState:
 
 def _emptied(state: optax.OptState) -> optax.OptState:
     """`state` with `None` for each momentum array. Muon's Adam leaves stay `MaskedNode`."""
-    return _replace(state, jax.tree.map(lambda _: None, _momentum(state)))
+    momentum = _momentum(state)
+    if type(momentum).__module__.startswith("optax.tree_utils"):
+        # `optax.tree.map_params` calls `init` on a stand-in, and takes each place where that ends
+        # up for a copy of the parameters. This place holds none.
+        return _replace(state, 0)
+    return _replace(state, jax.tree.map(lambda _: None, momentum))
 
 
 def _filled(
@@ -52,7 +57,7 @@ def _from_rest(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Momentum(Method):
+class Momentum(Gated):
     """For `m ← β·m + γ·ḡ`, each window starts at β times the last, and adds its gradients to that.
 
     Muon's AdamW leaves have no such momentum. For them the buffer is a plain accumulator.
@@ -60,8 +65,6 @@ class Momentum(Method):
 
     beta: Scalar
     gamma: Scalar
-
-    kind = Kind.MOMENTUM
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         return zero_buffer(params), self.optimizer.init(zero_buffer(params))
@@ -73,7 +76,7 @@ class Momentum(Method):
         decay = jnp.where(old.updated, self.beta, 1)
         return _by_role(
             old,
-            lambda b: scaled(decay * (_worth(old) / _worth(new)), b),
+            lambda b: scaled(decay * (_to_momentum(old) / _to_momentum(new)), b),
             lambda b: masked(old.pending, scaled(old.unit / new.unit, b)),
         )
 
@@ -81,22 +84,22 @@ class Momentum(Method):
         # The optimizer multiplies by today's γ, which may not be the one that the window had.
         return _by_role(
             state,
-            lambda b: scaled(_worth(state) / self.gains()[0], b),
+            lambda b: scaled(_to_momentum(state) / self.gains()[0], b),
             lambda b: scaled(state.unit / state.total, b),
         )
 
     def to_plain(self, state: Fields) -> optax.OptState:
-        factor = ratio(_worth(state), jnp.where(state.updated, 1, self.beta))
+        factor = ratio(_to_momentum(state), jnp.where(state.updated, 1, self.beta))
         return _filled(state.stages.optimizer, lambda b: scaled(factor, b), state.buffer)
 
     def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
         def start(zeros: jax.Array, m: Any) -> jax.Array:
-            return zeros if isinstance(m, optax.MaskedNode) else self.beta / _worth(first) * m
+            return zeros if isinstance(m, optax.MaskedNode) else self.beta / _to_momentum(first) * m
 
         return jax.tree.map(start, first.buffer, _momentum(plain)), _emptied(plain)
 
 
-def _worth(state: Fields) -> jax.Array:
+def _to_momentum(state: Fields) -> jax.Array:
     """What the buffer is multiplied by to give the momentum."""
     return state.gains[0] * (state.unit / state.total)
 

@@ -10,7 +10,7 @@ import optax
 from accumax._methods.word import pack, packed_like, unpacked
 from accumax._trees import Tree, differentiated, find, is_inexact, map_nodes, widened
 from accumax._window.state import WindowState
-from accumax._xla.graph import Graph, Value, power_of
+from accumax._xla.graph import Graph, Value, is_cheap_branch
 
 # Operations through which a moment stays a weighted mean of what it is made from.
 _WEIGHING = frozenset({"add", "sub", "mul", "select_n", "convert_element_type", "pvary", "reshard"})
@@ -49,8 +49,11 @@ def packed(
     def check(grads: Tree, plain: Tree, params: Tree, extras: dict[str, Any]) -> None:
         nonlocal checked
         if not checked:
-            graph = Graph(lambda g, s: inner.update(g, s, params, **extras)[1], grads, plain)
-            _check_moments(graph)
+
+            def step(grads: Tree, plain: Tree) -> Tree:
+                return inner.update(grads, plain, params, **extras)[1]
+
+            _check_moments(Graph.of(step, grads, plain, unfolds=is_cheap_branch))
             checked = True
 
     def init(params: Tree) -> optax.OptState:
@@ -112,9 +115,7 @@ def _check_moments(graph: Graph) -> None:
         for mu, nu in zip(jax.tree.leaves(new.mu), jax.tree.leaves(new.nu), strict=True):
             if nu.aval.dtype != jnp.float32:  # It stays exact.
                 continue
-            squared = [
-                x for value in _sources([nu], _WEIGHING | _SIZES) for x in _roots(graph, value)
-            ]
+            squared = [x for value in _sources([nu], _WEIGHING | _SIZES) for x in _roots(value)]
             fault = None
             if not squared:
                 fault = "its `nu` is no mean of squares, as in Adamax (`optax.adamax`, `adamaxw`)"
@@ -135,14 +136,19 @@ def _sources(values: list[Value], through: Collection[str]) -> set[Value]:
     while pending:
         if (value := pending.pop()) not in found:
             found.add(value)
-            if value.operation and (value.operation.name in through or power_of(value) == 1):
+            if value.operation and (value.operation.name in through or _power(value) == 1):
                 pending += [x for x in value.operation.inputs if x.size == value.size]
     return found
 
 
-def _roots(graph: Graph, value: Value) -> list[Value]:
+def _roots(value: Value) -> list[Value]:
     """What `value` is the square of, if anything. That may be written `c·x·x`."""
     if value.operation and value.operation.name == "mul":
         left, right = (_sources([x], _SIZES | {"mul"}) for x in value.operation.inputs)
         return list(left & right)
-    return [root] if (root := graph.root_of(value)) else []
+    is_square = value.maker == "square" or _power(value) == 2
+    return value.operation.inputs if value.operation and is_square else []
+
+
+def _power(value: Value) -> int | None:
+    return value.operation.params["y"] if value.operation and value.maker == "integer_pow" else None

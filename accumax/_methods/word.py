@@ -91,7 +91,6 @@ def _decode(word: jax.Array, code: _Code) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-@jax.jit
 def _encode(m: jax.Array, v: jax.Array, code: _Code) -> jax.Array:
     size = jnp.abs(m)
     bits = lax.bitcast_convert_type(jnp.clip(v, 2.0**-125, 2.0**126), jnp.uint32)
@@ -112,13 +111,16 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     )
 
 
+_encode_once = jax.jit(_encode)  # Traced once for each shape, not for each leaf.
+
+
 def pack(adam: optax.ScaleByAdamState, age: jax.Array) -> PackedAdamState:
     code = _code(age)
 
     def word(m: jax.Array, v: jax.Array) -> Any:
         if not is_inexact(m) or max(m.dtype.itemsize, v.dtype.itemsize) > 4:
             return ExactMoments(m, v)
-        return _encode(m.astype(jnp.float32), v.astype(jnp.float32), code)
+        return _encode_once(m.astype(jnp.float32), v.astype(jnp.float32), code)
 
     narrow = [m.dtype for m in jax.tree.leaves(adam.mu) if m.dtype.itemsize < 4]
     mu_dtype = jnp.zeros([], narrow[0]) if narrow else None

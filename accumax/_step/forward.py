@@ -1,5 +1,6 @@
 """One micro-batch after its forward pass, ready to give its gradient."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters.ad import Zero
 
 from accumax._step.objective import Objective
 from accumax._step.outputs import Aux, weighted_mean
 from accumax._step.split import batch_axes
 from accumax._step.weights import Weights
-from accumax._trees import Scalar, Tree, ratio, scaled, zero_buffer
+from accumax._trees import Scalar, Tree, ratio, zero_buffer
 from accumax._window.gradients import read_gradients
-from accumax._xla.gates import when
-from accumax._xla.refs import add_gradient, pull
+from accumax._xla.addition import Addition
+from accumax._xla.carried import add_gradient
+from accumax._xla.gates import Gate, when
 
 
 class Forward:
@@ -44,19 +47,24 @@ class Forward:
             lambda trained: loss(trained, micro), trained, has_aux=True
         )
 
-    def add_to(self, buffer: Tree, factors: Any) -> Tree:
-        """Adds each term's gradient times its factor, in place where that is safe."""
-        return self._add(buffer, *self._seeds(factors))
+    def add_to(self, buffer: Tree, factors: Any, keep: Gate) -> Tree:
+        """Adds each term's gradient times its factor, a part at a time."""
+        seeds, factor = self._seeds(factors)
+        return self._add(buffer, seeds, Addition(factor, keep))
 
     def gradient(self, factors: Any) -> tuple[Tree, Scalar]:
         """The same gradient whole, as a tree and a factor that it still has to be multiplied by."""
         seeds, factor = self._seeds(factors)
+        unscaled = Addition(1 / self.seed)
         if self.present is not None:
-            return self._add(zero_buffer(self.trained), seeds, 1.0), factor
-        return read_gradients(pull(self.backward, self.losses, seeds), self.trained), factor
+            return self._add(zero_buffer(self.trained), seeds, Addition()), factor
+        return jax.tree.map(unscaled.term, read_gradients(self._pull(seeds), self.trained)), factor
 
     def _seeds(self, factors: Any) -> tuple[list[Any], Scalar]:
-        """Splits the factors into a seed for each term, of which the largest is 1, and the rest."""
+        """Splits the factors into a seed for each term, of which the largest is 1, and the rest.
+
+        The rest multiplies the gradient afterwards, so no `custom_vjp` needs to be linear.
+        """
         relative: list[Any]
         if self.present is None:
             relative, factor = [1.0], factors[0] if jnp.ndim(factors) else factors
@@ -66,17 +74,28 @@ class Forward:
             return [self.seed * x * factor for x in relative], 1.0
         return [self.seed * x for x in relative], factor
 
-    def _add(self, buffer: Tree, seeds: list[Any], factor: Scalar) -> Tree:
-        add = partial(add_gradient, backward=self.backward, losses=self.losses, factor=factor)
+    def _pull(self, seeds: list[Any]) -> Tree:
+        """The gradient of `Σ seed·loss`. A seed of `None` leaves its loss out, with any NaN."""
+        pairs = zip(self.losses, seeds, strict=True)
+        return self.backward(
+            [Zero(jax.typeof(x)) if seed is None else _seed(x, seed) for x, seed in pairs]
+        )[0]
+
+    def _add(self, buffer: Tree, seeds: list[Any], addition: Addition) -> Tree:
+        addition = dataclasses.replace(addition, factor=addition.factor / self.seed)
+
+        def add(seeds: list[Any], buffer: Tree) -> Tree:
+            return add_gradient(buffer, partial(self._pull, seeds), addition)
+
         if self.present is None:
-            return add(buffer, seeds=seeds)
+            return add(seeds, buffer)
         # A term with no count is 0/0, and must be left out of the backward pass. So where one is
         # missing, each of the others gets a backward pass of its own.
         everyone = self.present.all()
-        buffer = when(everyone, partial(add, seeds=seeds), buffer)
+        buffer = when(everyone, partial(add, seeds), buffer)
         for term in range(len(seeds)):
             alone = [seed if i == term else None for i, seed in enumerate(seeds)]
-            buffer = when(self.present[term] & ~everyone, partial(add, seeds=alone), buffer)
+            buffer = when(self.present[term] & ~everyone, partial(add, alone), buffer)
         return buffer
 
 
@@ -102,9 +121,9 @@ class PerExample:
             batch = jax.tree.map(jnp.expand_dims, example, axes)
             own = partial(loss, example=lax.axis_index("example"))
             forward = Forward(own, trained, batch, seed, None, weighs_first=False)
-            grads = change(scaled(1 / seed, forward.gradient(1.0)[0]))
+            grads = change(forward.gradient(1.0)[0])
             weight = weights.of(batch)[0] if objective.weight_fn else jnp.ones([])
-            return forward.losses, forward.aux, scaled(seed, grads), weight
+            return forward.losses, forward.aux, grads, weight
 
         losses, auxes, grads, counts = jax.vmap(one, (axes,), axis_name="example")(micro)
         self.losses, self.mean = jax.tree.map(lambda x: weighted_mean(x, counts), (losses, grads))
@@ -112,3 +131,7 @@ class PerExample:
 
     def gradient(self, factors: Any) -> tuple[Tree, Scalar]:
         return self.mean, factors[0] if jnp.ndim(factors) else factors
+
+
+def _seed(loss: jax.Array, seed: Scalar) -> jax.Array:
+    return jnp.asarray(seed, loss.dtype) * jnp.ones_like(loss)

@@ -5,15 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from accumax._methods.exact import Exact
 from accumax._step import models
-from accumax._step.explicit import per_device
+from accumax._step.devices import sweep_of
+from accumax._step.job import Job
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName
-from accumax._step.sweep import ACCUMULATOR, Sweep
-from accumax._trees import Tree, all_finite, is_inexact, is_number, ratio, scaled, zero_buffer
+from accumax._trees import Tree, cast_like, is_inexact, is_number, ratio, scaled, zero_buffer
 from accumax._window.refusals import check_count
 from accumax._xla.eager import compiled_when_eager
+
+_SUM = Exact(name="value_and_grad", optimizer=optax.identity())
 
 
 def value_and_grad(
@@ -55,23 +59,15 @@ def value_and_grad(
         loss_fn, weight_fn, has_aux, has_state, reduce_aux, batch_axis, per_example, axis_name
     )
 
-    def sweep(objective: Objective, inputs: Inputs, size: int, params: Tree, _: None) -> Tree:
-        buffer = zero_buffer(jax.tree.map(lambda p: p if is_inexact(p) else None, params))
-        sweep = Sweep(objective, params, inputs, size, buffer)
-        sums = sweep.run(ACCUMULATOR, buffer, skips=skip_nonfinite)
-        grads = scaled(ratio(sweep.unit, sums.weight), sums.buffer)
-        if inputs.loss_scale is None:
-            grads = jax.tree.map(lambda p, g: g if g is None else g.astype(p.dtype), params, grads)
-            return sums.metrics, sums.model_state, grads, ()
-        finite = ~sweep.replicas.any(~all_finite(grads))
-        scale = inputs.next_scale(finite & (sums.skipped == 0))
-        return sums.metrics, sums.model_state, grads, () if scale is None else (scale, finite)
-
     @compiled_when_eager
     def run(objective: Objective, inputs: Inputs, params: Tree) -> Tree:
-        if skip_nonfinite:
-            return sweep(objective, inputs, int(micro_batch_size), params, None)
-        return per_device(sweep, objective, inputs, int(micro_batch_size), params, None)
+        floats = jax.tree.map(lambda p: p if is_inexact(p) else None, params)
+        job = Job(objective, inputs, int(micro_batch_size))
+        sweep = sweep_of(objective, params, inputs, job.size, floats)
+        sums = job.added(sweep.run(_SUM, zero_buffer(floats), skips=skip_nonfinite)).report
+        grads = scaled(ratio(sweep.unit, sums.weight), sums.buffer)
+        grads = cast_like(grads, floats) if inputs.loss_scale is None else grads
+        return sums.metrics, sums.model_state, grads
 
     def fn(params: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         inputs, pure, module = Inputs.of(batch, args, kwargs), objective, None
@@ -79,7 +75,7 @@ def value_and_grad(
             module, (pure, params, rest) = params, models.split_nnx(objective, params)
             inputs = inputs._replace(model_state=rest)
         arrays, rebuild = models.arrays_of(params)
-        metrics, model_state, grads, scaling = run(pure.of_converted(rebuild), inputs, arrays)
+        metrics, model_state, grads = run(pure.of_converted(rebuild), inputs, arrays)
         if module is not None and pure.has_state:
             models.update_nnx(module, model_state)
         if not models.is_equinox(params):
@@ -90,6 +86,7 @@ def value_and_grad(
             value = value, (metrics["aux"], model_state) if has_state else metrics["aux"]
         elif has_state:
             value = value, model_state
+        scaling = (metrics["loss_scale"], metrics["finite"]) if "loss_scale" in metrics else ()
         return *scaling, value, grads
 
     return fn

@@ -10,7 +10,7 @@ from accumax._step.split import Split
 from accumax._trees import Tree
 from accumax._window.refusals import check_count
 from accumax._xla.eager import compiled_when_eager, split_arrays
-from accumax._xla.sharding import pin_to_trip
+from accumax._xla.sharding import anew_each_trip
 
 
 def map_batch(
@@ -45,8 +45,8 @@ def map_batch(
 
         def outputs(index: Any, micro: Tree) -> Tree:
             keyed = {} if key is None else {"key": jax.random.fold_in(key, index)}
-            pinned = pin_to_trip(arrays, index) if split.count > 1 else arrays
-            return fn(rebuild(pinned), micro, *args, **kwargs | keyed)
+            fresh = anew_each_trip(arrays, index) if split.count > 1 else arrays
+            return fn(rebuild(fresh), micro, *args, **kwargs | keyed)
 
         shapes, axes = split.example_axes(lambda micro: outputs(0, micro))
         for (path, x), axis in zip(jax.tree.leaves_with_path(shapes), axes, strict=True):

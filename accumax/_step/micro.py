@@ -1,5 +1,6 @@
 """One call per micro-batch, with its gradient added in place."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,21 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._step.close import close
+from accumax._step.job import Job, Outcome
 from accumax._step.models import arrays_of, on_arrays
 from accumax._step.objective import Inputs, Objective
+from accumax._step.outputs import Rules
 from accumax._step.replicas import AxisName
-from accumax._step.routes import add_batch
 from accumax._step.split import batch_size
-from accumax._step.sweep import Sweep
-from accumax._trees import Tree, differentiated, ratio
-from accumax._window import extras, refusals
-from accumax._window.method import Call, Kind
-from accumax._window.state import Fields, WindowState, as_fields, as_state
-from accumax._window.window import Window, window_of
+from accumax._trees import Tree, ratio, widened
+from accumax._window import extras
+from accumax._window.method import Method
+from accumax._window.state import Fields, as_fields, as_state
+from accumax._window.window import Added, Source, Window, window_of
 from accumax._xla.eager import compiled_when_eager
-from accumax._xla.gates import when
-from accumax._xla.shards import over_whole_arrays
+from accumax._xla.gates import Gate
 
 
 def make_micro_step(
@@ -72,8 +71,18 @@ def make_micro_step(
             "`accumax.chain`. Wrap the whole pipeline: `accumax.accumulate(pipeline, every)`."
         )
     if axis_name:
-        refusals.check_sums(window.method, "`axis_name`")
-    run = compiled_when_eager(_micro_step)
+        window.method.check_weighs("`axis_name`")
+
+    @compiled_when_eager
+    def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree, *end: Any) -> Outcome:
+        size, old = batch_size(inputs.batch, batch_axis), as_fields(state)
+        if weight_fn is None:
+            # The window's first micro-batch weighs 1, as it would through `tx.update`.
+            old = old._replace(examples=jnp.where(old.examples > 0, old.examples, size))
+        job = _MicroJob(objective, inputs, size, False, *end)
+        shards, gathered = job.replicas.cut_to_state(params, state)
+        outcome = job.run(window, params, shards, old)
+        return outcome._replace(params=gathered(outcome.params), state=as_state(outcome.state))
 
     def step(
         params: Tree,
@@ -84,92 +93,74 @@ def make_micro_step(
         total_weight: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        refusals.check_weighing(window, weight_fn is not None, total_weight is not None, flush)
-        total = refusals.checked_weight(total_weight, "total_weight")
+        total = window.checked_total(weight_fn is not None, total_weight, flush)
         inputs = Inputs.of(micro_batch, args, kwargs)
         if inputs.loss_scale is not None:
             raise ValueError("A loss scale needs the whole window: use `accumax.make_step`.")
         arrays, rebuild = arrays_of(params)
-        pure = on_arrays(objective, params)
-        params, *rest, model_state = run(
-            window, pure, inputs, arrays, state, jnp.asarray(flush), total
+        outcome = run(
+            on_arrays(objective, params), inputs, arrays, state, jnp.asarray(flush), total
         )
-        return rebuild(params), *rest, *([model_state] if has_state else [])
+        result = rebuild(outcome.params), outcome.state, outcome.metrics
+        return (*result, outcome.model_state) if has_state else result
 
     return step
 
 
-def _micro_step(
-    window: Window,
-    objective: Objective,
-    inputs: Inputs,
-    params: Tree,
-    stored: WindowState,
-    flush: jax.Array,
-    total: jax.Array | None,
-) -> tuple[Tree, WindowState, dict[str, Any], Tree]:
-    method, old = window.method, as_fields(stored)
-    size = batch_size(inputs.batch, objective.batch_axis)
-    if objective.weight_fn is None:
-        # The window's first micro-batch weighs 1, as it would through `tx.update`.
-        old = old._replace(examples=jnp.where(old.examples > 0, old.examples, size))
-    worth = 1 if objective.weight_fn else old.examples
-    shapes = method.gradient_shapes(old.buffer, differentiated(params))
-    sweep = Sweep(objective, params, inputs, size, shapes, worth, old.micro_step)
-    if sweep.weights.several:
-        raise ValueError(
-            "Terms with several counts need each count's total before the first gradient. Use "
-            "`accumax.make_step` or `accumax.value_and_grad`, which see the whole batch."
+@dataclasses.dataclass(frozen=True)
+class _MicroJob(Job):
+    """One micro-batch of a window. Its metrics are those of the window so far."""
+
+    flush: Any = False
+    total: Any = None
+
+    closes_with_norm = False
+
+    def source(self, window: Window, params: Tree, shards: Tree, old: Fields) -> Source:
+        method, examples = window.method, self._examples(old)
+        sweep = self.sweep(method, params, old, examples, old.micro_step)
+
+        def add(state: Fields) -> Added:
+            sums = sweep.run(method, state.buffer, skips=window.skip_nonfinite, unit=state.unit)
+            if "terms" in sums.metrics:
+                raise ValueError(
+                    "Terms with several counts need each count's total before the first gradient. "
+                    "Use `accumax.make_step` or `accumax.value_and_grad`, which see them all."
+                )
+            return self.added(sums)
+
+        declared = self.total is not None
+        total = (
+            self.total / examples if declared else window.opened(old).length * self.replicas.count
         )
-    declared = total is not None
-    if total is not None:
-        total = total / worth
-    elif objective.axis_name:
-        total = window.opened(old).length * sweep.replicas.count
+        unit = jnp.where(old.pending, old.unit, sweep.unit)
+        # `tx.update` restarts the buffer in the kernel that adds to it, as a whole gradient allows.
+        template, apart = self.template(method, shards, old), method.adds_parts
+        return Source(add, template, unit, total, declared, self.flush, restarts_apart=apart)
 
-    state = window.opened(old, unit=jnp.where(old.pending, old.unit, sweep.unit), total=total)
+    def apply(
+        self, method: Method, params: Tree, state: Fields, added: Added, gate: Gate
+    ) -> tuple[Tree, Fields, dict[str, Any]]:
+        weight, sums = state.weight * self._examples(state), added.report
+        metrics = {"loss": added.extras["value"], "weight": weight, "updated": gate}
+        if self.objective.has_aux:
+            state, metrics["aux"] = _so_far(state, sums.metrics["aux"], sums.rules, added.weight)
+        if method.holds_mean:
+            norm = self.on_shards(lambda _, x: optax.tree.norm(widened(x)), state.buffer, added)
+            factor = ratio(state.unit, state.weight, jnp.nan)
+            metrics["grad_norm"] = factor * norm(factor, state.buffer)
+        return *super().apply(method, params, state, added, gate)[:2], metrics
 
-    def reopen(buffer: Tree) -> Tree:
-        return method.reopen(old._replace(buffer=buffer), state, sweep.template)
-
-    # `tx.update` restarts the buffer in the kernel that adds to it. Here the backward pass adds, so
-    # restarting is a pass of its own, which only a window's first call should pay for.
-    buffer = (
-        reopen(None)
-        if method.kind is Kind.LAZY
-        else when(~old.pending, reopen, old.buffer, loop=True)
-    )
-    state = state._replace(buffer=buffer)
-    state, sums = add_batch(window, sweep, state, mends=False, boost=sweep.unit / state.unit)
-    kept = (sums.weight != 0) | (sums.skipped == 0)
-    state, closing = window.count(state, sums.weight, kept, declared, flush)
-    state = window.check_total(state._replace(skipped=old.skipped + sums.skipped), closing)
-
-    call = Call(params, sweep.template, {"value": sums.metrics["loss"]})
-    state, call = window.record(state, call, sums.weight)
-    gate = closing & state.pending
-    metrics = {"loss": call.extras["value"], "weight": state.weight * worth, "updated": gate}
-    if objective.has_aux:
-        state, metrics["aux"] = _aux_so_far(state, sweep, sums.metrics["aux"], sums.weight)
-    if method.kind is Kind.MEAN:
-        metrics["grad_norm"] = _norm_so_far(state, sweep)
-    params, state, _ = close(window, state, call, gate, sweep.replicas)
-    return params, as_state(window.closed(state, closing, gate)), metrics, sums.model_state
+    def _examples(self, state: Fields) -> Any:
+        """How many of the caller's units weigh 1 in the window."""
+        return 1 if self.objective.weight_fn else state.examples
 
 
-def _norm_so_far(state: Fields, sweep: Sweep) -> jax.Array:
-    norm: Any = optax.tree.norm
-    if sweep.replicas.holds_shards(state.buffer):
-        whole = over_whole_arrays(optax.tree.norm, sweep.replicas.axes)
-        norm = lambda buffer: sweep.replicas.combine(jax.lax.pmax, whole(buffer))  # noqa: E731
-    return ratio(state.unit, state.weight, jnp.nan) * norm(state.buffer)
-
-
-def _aux_so_far(state: Fields, sweep: Sweep, aux: Tree, weight: jax.Array) -> tuple[Fields, Tree]:
+def _so_far(state: Fields, aux: Tree, rules: Rules, weight: jax.Array) -> tuple[Fields, Tree]:
     named, structure = jax.tree.flatten_with_path(aux)
     extras.check_room(1 + sum(not x.ndim for _, x in named))
     table, leaves = state.extras, []
-    for (path, x), rule in zip(named, sweep.aux.rules, strict=True):
+    for (path, x), rule in zip(named, rules, strict=True):
         if not x.ndim:
             table, so_far = table.add(f"aux{jax.tree_util.keystr(path)}", x, weight, rule)
             x = so_far.astype(x.dtype)

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from accumax._step.replicas import AxisName
 from accumax._trees import Tree
 
+# The reciprocal of a larger loss scale, times a small weight, could round to 0.
+_LARGEST_SCALE = 2.0**96
+
 
 class Inputs(NamedTuple):
     """What a step is called with, besides the parameters and the optimizer's state."""
@@ -36,7 +39,8 @@ class Inputs(NamedTuple):
         """The loss scale as a number. Flax's `DynamicScale` keeps it as `scale`."""
         if self.loss_scale is None:
             return None
-        return jnp.asarray(getattr(self.loss_scale, "scale", self.loss_scale), float)
+        scale = jnp.asarray(getattr(self.loss_scale, "scale", self.loss_scale), float)
+        return jnp.minimum(scale, _LARGEST_SCALE)
 
     def next_scale(self, finite: jax.Array) -> Any:
         """A `DynamicScale` after a step that did or did not overflow; `None` for a number."""

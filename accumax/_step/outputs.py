@@ -14,6 +14,11 @@ from accumax._xla.sharding import zeros_of
 _RULES = ("mean", "sum", "max", "min")
 
 
+@jax.tree_util.register_static
+class Rules(tuple[Any, ...]):
+    """For each leaf of an aux. It holds no array, so it can leave a `shard_map`."""
+
+
 class Aux:
     """A rule for each leaf: one of `_RULES`, or the axis on which it has a value per example.
 
@@ -28,10 +33,10 @@ class Aux:
         wished = self.structure.flatten_up_to(
             jax.tree.broadcast(wishes, shapes, is_leaf=lambda x: x is None)
         )
-        self.rules = [
+        self.rules = Rules(
             _rule(jax.tree_util.keystr(path), x, axis, wish)
             for (path, x), axis, wish in zip(named, axes, wished, strict=True)
-        ]
+        )
 
     @property
     def needs_every_example(self) -> bool:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accumax._trees import Tree, is_inexact, is_key, ratio, select, sum_dtype, zero_unless
+from accumax._trees import Tree, is_inexact, is_key, owners, ratio, select, sum_dtype, zero_unless
 from accumax._xla.sharding import vary, varying_axes
 
 AxisName = str | tuple[str, ...]
@@ -19,6 +19,21 @@ class Replicas:
 
     def __init__(self, axis_name: AxisName | None) -> None:
         self.axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name or ())
+
+    @classmethod
+    def around(cls, axis_name: AxisName | None) -> "Replicas":
+        """Those of `axis_name` if a `shard_map` around the caller has it, and else none."""
+        try:
+            for axis in cls(axis_name).axes:
+                lax.axis_size(axis)
+        except NameError:
+            return cls(None)
+        return cls(axis_name)
+
+    def of_data(self, batch: Tree, params: Tree) -> "Replicas":
+        """Without the axes of tensor parallelism, which divide the parameters and not the batch."""
+        data, model = (set().union(*map(varying_axes, jax.tree.leaves(x))) for x in (batch, params))
+        return Replicas(tuple(axis for axis in self.axes if axis in data or axis not in model))
 
     def index(self) -> jax.Array | int:
         return lax.axis_index(self.axes) if self.axes else 0
@@ -50,29 +65,45 @@ class Replicas:
         """False under `check_vma=False`, where a shard cannot be told from a copy."""
         return bool(varying_axes(self.local(jnp.zeros([]))))
 
-    def holds_shards(self, tree: Tree) -> bool:
-        return any(self._copies(x) != self.axes for x in jax.tree.leaves(tree))
+    def shared(self, x: jax.Array) -> jax.Array:
+        """A number that all replicas have alike, though its type may not say so."""
+        return self.combine(lax.pmax, x) if self._copies(x) != self.axes else x
 
     def _copies(self, x: jax.Array) -> tuple[str, ...]:
         """The axes along which every replica has the same `x`. Along the others it has a shard."""
         return tuple(axis for axis in self.axes if axis not in varying_axes(x))
 
-    def start(self, buffer: Tree) -> Tree:
-        """Leaves what the buffer holds on one of its copies, so that `finish` counts it once."""
+    def start(self, buffer: Tree, params: Tree) -> Tree:
+        """Each replica's own sum. What the buffer holds is in them just once, or is added later."""
 
-        def start(x: jax.Array) -> jax.Array:
+        def start(x: jax.Array, param: Any) -> jax.Array:
+            if x.shape != param.shape:  # Only the state is sharded.
+                return jnp.zeros_like(param, x.dtype)
             axes = self._copies(x)
             return zero_unless(lax.axis_index(axes) == 0, x) if axes else x
 
-        return self.local(jax.tree.map(start, buffer))
-
-    def finish(self, buffer: Tree, started: Tree) -> Tree:
-        """Sums the copies of the buffer. A shard has had its sum from the loss's own collective."""
+        if not self.axes:
+            return buffer
         leaves, structure = jax.tree.flatten(buffer)
-        copies = [self._copies(x) for x in jax.tree.leaves(started)]
-        for axes in sorted(set(copies) - {()}):
-            alike = [i for i, over in enumerate(copies) if over == axes]
-            for i, total in zip(alike, lax.psum([leaves[i] for i in alike], axes), strict=True):
+        arrays = jax.tree.leaves(params)
+        starts = map(start, leaves, (arrays[i] for i in owners(buffer, params)))  # type: ignore[index]
+        return self.local(jax.tree.unflatten(structure, starts))
+
+    def finish(self, sums: Tree, buffer: Tree) -> Tree:
+        """Adds the replicas' sums. A sharded parameter's has come by the loss's own collective."""
+        leaves, structure = jax.tree.flatten(sums)
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for i, old in enumerate(jax.tree.leaves(buffer) if self.axes else ()):
+            axes = self._copies(old)
+            for axis in (a for a, n in enumerate(old.shape) if n != leaves[i].shape[a]):
+                over = tuple(name for name in self.axes if name not in axes) or self.axes
+                leaves[i] = lax.psum_scatter(leaves[i], over, scatter_dimension=axis, tiled=True)
+                rest = tuple(name for name in self.axes if name not in over)
+                leaves[i], axes = old + (lax.psum(leaves[i], rest) if rest else leaves[i]), ()
+            groups.setdefault(axes, []).append(i)
+        for axes in sorted(groups.keys() - {()}):
+            totals = lax.psum([leaves[i] for i in groups[axes]], axes)
+            for i, total in zip(groups[axes], totals, strict=True):
                 leaves[i] = total
         return jax.tree.unflatten(structure, leaves)
 
@@ -125,25 +156,24 @@ class Replicas:
 
         Also returns the function that gathers them again.
         """
-        named, structure = jax.tree.flatten_with_path(params)
-        whole = {path: i for i, (path, p) in enumerate(named) if self._copies(p) == self.axes}
-        leaves = [p for _, p in named]
+        leaves, structure = jax.tree.flatten(params)
         cuts: dict[int, tuple[tuple[str, ...], int]] = {}
-        for path, x in jax.tree.leaves_with_path(state) if self.axes else ():
+        pairs = zip(jax.tree.leaves(state), owners(state, params), strict=True) if self.axes else ()
+        for x, i in pairs:
             over = tuple(axis for axis in self.axes if axis in varying_axes(x))
-            i = next((whole[path[n:]] for n in range(len(path) + 1) if path[n:] in whole), None)
-            if over and i is not None and i not in cuts and x.ndim == leaves[i].ndim:
+            is_whole = i is not None and self._copies(leaves[i]) == self.axes
+            if over and is_whole and i is not None and x.ndim == leaves[i].ndim:
                 for axis in (a for a, n in enumerate(x.shape) if n != leaves[i].shape[a]):
                     start = lax.axis_index(over) * x.shape[axis]
                     leaves[i] = lax.dynamic_slice_in_dim(leaves[i], start, x.shape[axis], axis)
                     cuts[i] = over, axis
 
-        def gathered(shards: Tree, to: str = "varying") -> Tree:
+        def gathered(shards: Tree) -> Tree:
             if not cuts:
                 return shards
             leaves = jax.tree.leaves(shards)
             for i, (over, axis) in cuts.items():
-                leaves[i] = lax.all_gather(leaves[i], over, axis=axis, tiled=True, to=to)
+                leaves[i] = lax.all_gather(leaves[i], over, axis=axis, tiled=True, to="invarying")
             return jax.tree.unflatten(structure, leaves)
 
         return jax.tree.unflatten(structure, leaves), gathered

@@ -31,6 +31,16 @@ def batch_size(batch: Tree, axis: Tree = 0) -> int:
     return sizes.pop()
 
 
+def explicit_devices(batch: Tree, axis: Tree) -> int:
+    """How many devices of an explicit mesh share the examples."""
+
+    def devices(x: jax.Array, axis: int) -> int:
+        sharding = jax.typeof(x).sharding
+        return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
+
+    return math.lcm(*jax.tree.leaves(jax.tree.map(devices, batch, batch_axes(batch, axis))))
+
+
 def _uneven(batch: Tree, axis: Tree) -> ValueError:
     which = "first axis" if axis == 0 else f"axis {axis}"
     return ValueError(
@@ -49,13 +59,9 @@ class Split:
         examples, self.axes = batch_size(batch, axis), batch_axes(batch, axis)
         self.size = min(size, examples)
         self.count, self.remainder = divmod(examples, self.size)
-        explicit, automatic = 1, 1
-        for x, a in zip(jax.tree.leaves(batch), jax.tree.leaves(self.axes), strict=True):
-            mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
-            explicit = math.lcm(
-                explicit, math.prod(mesh.shape[n] for n in jax.tree.leaves(spec[a]))
-            )
-            automatic = math.lcm(automatic, math.prod(mesh.shape[n] for n in mesh.auto_axes))
+        explicit = explicit_devices(batch, axis)
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(batch))
+        automatic = math.lcm(*(math.prod(m.shape[name] for name in m.auto_axes) for m in meshes))
         if self.size % explicit:
             raise ValueError(
                 f"A micro-batch of {self.size} cannot be spread over the {explicit} devices that "

@@ -1,62 +1,51 @@
 """The pass over a batch: each micro-batch's forward and backward, summed into a buffer."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.exact import Exact
 from accumax._step.forward import Forward, PerExample
 from accumax._step.objective import Inputs, Objective
-from accumax._step.outputs import Aux
+from accumax._step.outputs import Aux, Rules
 from accumax._step.replicas import Replicas
 from accumax._step.split import Split, batch_size
 from accumax._step.weights import Weights
-from accumax._trees import (
-    Scalar,
-    Tree,
-    differentiated,
-    is_absent,
-    select,
-    zero_unless,
-)
+from accumax._trees import Scalar, Tree, differentiated, is_absent, select, widened
 from accumax._window.gradients import is_kept, template_of
-from accumax._window.method import GATED, LINEAR, Call, Method
-from accumax._xla.gates import when
-from accumax._xla.sharding import pin_to_trip, typed_like
+from accumax._window.method import Call, Method
+from accumax._xla.addition import Addition
+from accumax._xla.gates import Gate, when
+from accumax._xla.graph import Graph
+from accumax._xla.sharding import anew_each_trip, typed_like
 from accumax._xla.shards import collectives
-
-# The method of a sweep whose sum goes to no window of ours.
-ACCUMULATOR = Exact(name="accumulate", optimizer=optax.identity())
 
 
 class Sums(NamedTuple):
     """What a sweep returns, summed over all replicas."""
 
     buffer: Tree
-    optimizer: optax.OptState  # Only `lazy` runs its optimizer during the sweep.
     model_state: Tree
     weight: jax.Array  # What the buffer has gained, in the window's units.
     skipped: jax.Array
     metrics: dict[str, Any]
+    rules: Rules  # Those of the aux.
 
 
-class _Lap(NamedTuple):
+class _Pass(NamedTuple):
     """One pass over all micro-batches."""
 
     method: Method
     counts: jax.Array
-    factors: jax.Array  # What each micro-batch's terms are to count for in the buffer.
-    added: jax.Array | None = None  # What an earlier lap has added them at.
+    factors: Any  # What each micro-batch's terms are to count for in the buffer. None is all 1.
+    earlier: jax.Array | None = None  # What an earlier pass has added them at.
     skips: bool = False
-    boost: Scalar = 1.0
 
 
 class _Carry(NamedTuple):
     buffer: Tree
-    optimizer: optax.OptState
     model_state: Tree
     aux: list[Any]
     probe: Tree  # The norm of the first micro-gradient, and its count.
@@ -94,31 +83,30 @@ class Sweep:
         first_index: jax.Array | int = 0,
     ) -> None:
         self.objective, self.inputs, self.first_index = objective, inputs, first_index
-        self.replicas = replicas = Replicas(objective.axis_name)
+        self.replicas = replicas = Replicas(objective.axis_name).of_data(inputs.batch, params)
         self.split = Split(inputs.batch, size, objective.batch_axis)
         self.weights = Weights(objective, self.split, replicas)
-        self.params, self.shapes = replicas.local(params), shapes
+        self.params = replicas.local(params)
         self.trained = jax.tree.map(
             lambda b, p: b if is_absent(b) else p,
             shapes,
             differentiated(self.params),
             is_leaf=is_absent,
         )
-        self.template = template_of(differentiated(params), params, shapes)
-
-        # What a count of 1 is to the caller, and to the window.
+        # How many examples a count of 1 stands for, and what it weighs in the window.
         self.examples = 1 if objective.weight_fn else self.split.size
-        self.worth = 1.0 if objective.weight_fn else self.split.size / examples
-        self.total = self.worth * self.weights.total
+        self.count_weight = 1.0 if objective.weight_fn else self.split.size / examples
+        self.total = self.count_weight * self.weights.total
+        self.unit = self.count_weight * self.weights.unit
         self.seed = 1.0 if inputs.scale is None else inputs.scale
-        self.unit = self.worth * self.weights.unit / self.seed
 
+    @cached_property
+    def aux(self) -> Aux:
         def aux_of(micro: Tree) -> Tree:
-            return self._loss(self.trained, micro, 0, inputs.model_state)[1][0]
+            return self._loss(self.trained, micro, 0, self.inputs.model_state)[1][0]
 
-        aux, axes = self.split.example_axes(aux_of) if objective.has_aux else (None, [])
-        self.aux = Aux(aux, axes, objective.reduce_aux)
-        self.in_step = bool(replicas.axes) and self._holds_collectives()
+        aux, axes = self.split.example_axes(aux_of) if self.objective.has_aux else (None, [])
+        return Aux(aux, axes, self.objective.reduce_aux)
 
     def _loss(
         self, trained: Tree, micro: Tree, index: Any, model_state: Tree, example: Any = None
@@ -137,15 +125,14 @@ class Sweep:
         # A loss that ends in `pmean` is the same on all replicas, but each seeds it for itself.
         return self.replicas.local(self.weights.match(loss)), rest
 
-    def _holds_collectives(self) -> bool:
+    @cached_property
+    def in_step(self) -> bool:
         """Whether the replicas must run each micro-batch together, as a gathered weight needs."""
+        if not self.replicas.axes:
+            return False
         data = self.split.take(0, self.split.size), self.replicas.local(self.inputs.model_state)
-        found = collectives(
-            lambda trained, data: self._loss(trained, data[0], 0, data[1])[0],
-            self.trained,
-            data,
-            self.replicas.axes,
-        )
+        graph = Graph.of(lambda data: self._loss(self.trained, data[0], 0, data[1])[0], data)
+        found = collectives(graph, jax.tree.leaves(graph.inputs), self.replicas.axes)
         if "data" in found and self.objective.weight_fn:
             raise ValueError(
                 "The loss combines data across replicas, as `lax.pmean` does, but with `weight_fn` "
@@ -163,38 +150,37 @@ class Sweep:
         self,
         method: Method,
         buffer: Tree,
-        optimizer: optax.OptState = None,
         *,
         skips: bool = False,
-        mends: bool = True,
         measure_noise: bool = False,
-        boost: Scalar = 1.0,
+        unit: Any = None,
     ) -> Sums:
-        """Adds each micro-gradient to `buffer`, at `boost` times its weight over `unit`.
+        """Adds each micro-gradient to `buffer`, at its weight over the window's `unit`.
 
-        With `skips`, non-finite ones are dropped. With `mends` too, the others then make up for
-        them, in a second lap if the buffer cannot simply be divided by the weight that is left.
+        With `skips`, non-finite ones are dropped. If the batch is a whole window, whose unit is the
+        sweep's own, the others then make up for them.
         """
         self._check(method, measure_noise)
         replicas, weights, model_state = self.replicas, self.weights, self.inputs.model_state
         zero = jnp.zeros([], float)
         start = _Carry(
-            replicas.start(buffer),
-            optimizer,
+            replicas.start(buffer, self.trained),
             replicas.own_streams(model_state),
             *replicas.local((self.aux.first_totals(), (zero, zero) if measure_noise else None)),
         )
-        lap = _Lap(method, weights.counts, weights.factors(weights.counts), None, skips, boost)
-        end, records = self.split.scan(partial(self._visit, lap), start)
+        factors = weights.factors(weights.counts) * (1 if unit is None else self.unit / unit)
+        is_plain = weights.even and unit is None
+        first = _Pass(method, weights.counts, None if is_plain else factors, None, skips)
+        end, records = self.split.scan(partial(self._visit, first), start)
 
         losses, kept = (jnp.concatenate(xs) for xs in zip(*(r[:2] for r in records), strict=True))
         counts = jnp.where(kept[:, None], weights.counts, 0)
         seen, skipped = replicas.sum((counts.sum(), jnp.sum(~kept, dtype=jnp.int32)))
         weight, total = seen, end.buffer
-        if skips and mends and (method.kind in GATED or weights.several):
+        if skips and unit is None and (weights.several or not method.rescales):
             # This buffer cannot be rescaled to the weight that is left. So if a micro-batch has
             # been dropped, a second pass raises the others to their true shares.
-            again = partial(self._visit, _Lap(method, counts, weights.factors(counts), lap.factors))
+            again = partial(self._visit, _Pass(method, counts, weights.factors(counts), factors))
             total = when(
                 skipped > 0,
                 lambda total: self.split.scan(again, start._replace(buffer=total))[0].buffer,
@@ -214,26 +200,28 @@ class Sweep:
             metrics |= {"micro_grad_norm": norm, "micro_weight": count * self.examples}
         model_state = replicas.merge_state(end.model_state, model_state, busy)
         total = replicas.finish(total, buffer)
-        return Sums(total, end.optimizer, model_state, self.worth * weight, skipped, metrics)
+        return Sums(
+            total, model_state, self.count_weight * weight, skipped, metrics, self.aux.rules
+        )
 
     def _check(self, method: Method, measure_noise: bool) -> None:
-        whole = None if method.kind in LINEAR else method.name
+        whole = None if method.adds_parts else method.name
         whole = "`measure_noise`" if measure_noise else whole
         whole = "`per_example`" if self.objective.per_example else whole
-        if whole and (self.in_step or self.weights.several):
+        if (self.in_step or self.weights.several) and whole:
             cause = "holds collectives" if self.in_step else "has several counts"
             raise ValueError(
                 f"{whole} needs each micro-batch's own gradient, which a loss that {cause} does "
                 "not give. Leave it out, or use `accumax.accumulate`."
             )
 
-    def _visit(self, lap: _Lap, carry: _Carry, index: Any, micro: Tree) -> tuple[_Carry, _Record]:
+    def _visit(self, run: _Pass, carry: _Carry, index: Any, micro: Tree) -> tuple[_Carry, _Record]:
         """One micro-batch."""
-        replicas, count = self.replicas, lap.counts[index]
+        replicas, count = self.replicas, run.counts[index]
         filled = count.sum() != 0
         size = batch_size(micro, self.split.axes)
         blank = _Record(0 * count, filled | True, self.aux.blank_rows(size, self.split.size))
-        may_be_empty = self.objective.weight_fn is not None or lap.added is not None
+        may_be_empty = self.objective.weight_fn is not None or run.earlier is not None
         data = micro
         if self.in_step and may_be_empty:
             # A replica with nothing to add must still join the collectives. It runs another's data
@@ -243,17 +231,18 @@ class Sweep:
         def work(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
             old = both[0]
             forward = self._forward(data, index, old.model_state, count)
-            buffer, optimizer, kept = self._add(lap, forward, old, index)
+            buffer, kept = self._add(run, forward, old.buffer, index)
             counted = filled & kept
             new = _Carry(
                 buffer,
-                optimizer,
                 select(counted, forward.model_state, old.model_state),
                 self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), counted),
                 old.probe,
             )
             if old.probe is not None:
-                new = self._probe(new, counted, count[0], lap.factors[index, 0])
+                new = self._probe(
+                    new, counted, count[0], 1 if run.factors is None else run.factors[index, 0]
+                )
             losses = jnp.stack(forward.losses).astype(float)
             return typed_like(
                 (new, _Record(losses, kept | ~filled, self.aux.rows(forward.aux))), both
@@ -271,7 +260,7 @@ class Sweep:
             return work(both)
         # An empty micro-batch is left out, since even a seed of 0 would spread its NaN.
         both = when(self._anywhere(filled), work, both)
-        if self.aux.needs_every_example and lap.added is None:
+        if self.aux.needs_every_example and run.earlier is None:
             both = when(self._anywhere(~filled), aux_only, both)
         return both
 
@@ -280,7 +269,7 @@ class Sweep:
         return self.replicas.any(flag) if self.in_step else flag
 
     def _forward(self, micro: Tree, index: Any, model_state: Tree, count: jax.Array) -> Any:
-        trained = pin_to_trip(self.trained, index) if self.split.count > 1 else self.trained
+        trained = anew_each_trip(self.trained, index) if self.split.count > 1 else self.trained
         loss = partial(self._loss, index=index, model_state=model_state)
         if self.objective.per_example:
             return PerExample(
@@ -289,28 +278,28 @@ class Sweep:
         present = self._anywhere(count != 0) if self.weights.several else None
         return Forward(loss, trained, micro, self.seed, present, weighs_first=self.in_step)
 
-    def _add(self, lap: _Lap, forward: Any, carry: _Carry, index: Any) -> tuple[Tree, Tree, Any]:
-        """Adds a micro-batch's gradient. Returns the buffer, lazy's state, and if it was kept."""
-        method, kept = lap.method, jnp.array(True)
-        factors = 1.0 if self.weights.even and lap.added is None else lap.factors[index]
-        factors = lap.boost * (factors if lap.added is None else factors - lap.added[index])
-        if method.kind in LINEAR and not lap.skips and not self.objective.per_example:
-            return forward.add_to(carry.buffer, factors), carry.optimizer, kept
+    def _add(self, run: _Pass, forward: Any, buffer: Tree, index: Any) -> tuple[Tree, jax.Array]:
+        """Adds a micro-batch's gradient. Also says whether it was kept."""
+        method, kept = run.method, jnp.array(True)
+        factors = 1.0 if run.factors is None else run.factors[index]
+        if method.adds_parts and not run.skips and not self.objective.per_example:
+            earlier = 0.0 if run.earlier is None else run.earlier[index]
+            return forward.add_to(buffer, factors - earlier, True), kept
 
         grads, factor = forward.gradient(factors)
-        if lap.skips:
-            kept = ~self._anywhere(~is_kept(grads, lap.counts[index].sum()))
-            grads, factor = zero_unless(kept, (grads, jnp.asarray(factor, float)))
-        if lap.added is not None and method.kind not in LINEAR:
-            new, old = (method.terms(grads, f[index, 0]) for f in (lap.factors, lap.added))
-            return optax.tree.add(carry.buffer, optax.tree.sub(new, old)), carry.optimizer, kept
-        call = Call(self.params, self.template, {"value": forward.losses[0]})
-        return *method.add(carry.buffer, carry.optimizer, grads, factor, call), kept
+        template = template_of(differentiated(self.params), self.params, self.trained)
+        call = Call(self.params, template, {"value": forward.losses[0]})
+        if run.earlier is not None:
+            return method.reweigh(buffer, grads, run.earlier[index, 0], factor, call), kept
+        keep: Gate = True
+        if run.skips:
+            keep = kept = ~self._anywhere(~is_kept(grads, run.counts[index].sum()))
+        return method.add(buffer, grads, Addition(factor, keep), call), kept
 
     def _probe(self, carry: _Carry, counted: jax.Array, count: Any, factor: Any) -> _Carry:
         """Reads the first micro-gradient's norm from the buffer, which holds nothing else yet."""
 
         def read(_: Tree) -> Tree:
-            return optax.tree.norm(carry.buffer) / (factor * self.seed), count
+            return optax.tree.norm(widened(carry.buffer)) / factor, count
 
         return carry._replace(probe=when(counted & (carry.probe[1] == 0), read, carry.probe))

@@ -23,7 +23,7 @@ class Weights:
 
     def __init__(self, objective: Objective, split: Split, replicas: Replicas) -> None:
         self.weight_fn, self.replicas, self.terms = objective.weight_fn, replicas, None
-        # Known to be equal while tracing, so that every backward pass is seeded with a plain 1.
+        # Known to be equal while tracing, so that no gradient needs a factor.
         self.even = self.weight_fn is None and not split.remainder
         if self.weight_fn is None:
             counts = jnp.array([[size / split.size] for size in split.sizes], float)
@@ -33,8 +33,7 @@ class Weights:
             )
         self.counts = replicas.local(counts)
         self.total = replicas.sum(self.counts.sum())
-        # The heaviest micro-batch gets the seed 1, as `jax.grad` gives it. Equal ones then all do,
-        # which matters to a `custom_vjp` that is not linear in its cotangent.
+        # The heaviest micro-batch is added with a factor of 1. Equal ones then all are.
         self.unit = replicas.combine(lax.pmax, self._levelled(self.counts).max())
 
     def of(self, micro: Tree) -> jax.Array:

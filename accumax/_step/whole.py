@@ -5,16 +5,15 @@ from typing import Any
 
 import optax
 
-from accumax._step.explicit import per_device
+from accumax._step.job import Job, Outcome
 from accumax._step.models import arrays_of, on_arrays
 from accumax._step.objective import Inputs, Objective
-from accumax._step.replicas import AxisName, Replicas
-from accumax._step.routes import Job, Outcome, through_window
-from accumax._step.split import batch_size
+from accumax._step.replicas import AxisName
+from accumax._step.split import batch_size, explicit_devices
 from accumax._step.wrappers import through_wrappers
 from accumax._trees import Tree, find, is_traced
 from accumax._window import refusals
-from accumax._window.method import GATED, LINEAR, Kind
+from accumax._window.state import as_fields, as_state
 from accumax._window.window import window_of
 from accumax._xla.eager import compiled_when_eager
 
@@ -41,7 +40,7 @@ def make_step(
     The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part;
     a remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
     differentiated. Jit the step with `donate_argnums=(0, 1)`: it then needs no copy of the
-    parameters or the state, and from JAX 0.11.1 no copy of the gradient either.
+    parameters, the state or the gradient.
 
     Two more keywords are the step's own. With `key=`, micro-batch i gets `key=fold_in(key, i)`.
     `loss_scale=`, a number or Flax's `DynamicScale`, scales the backward pass for float16. A step
@@ -72,9 +71,11 @@ def make_step(
         batch_axis: The axis to split: one for all arrays of the batch, or a tree of them.
         per_example: Is applied to each example's gradient before the mean is taken, as DP-SGD's
             clip is. A micro-batch then holds a whole gradient for each of its examples.
-        axis_name: The `shard_map` axis over which the batch is divided. Each replica splits its own
-            share, and the gradients are summed across replicas once. Floats in `model_state` are
-            averaged across replicas, and each replica gets its own keys.
+        axis_name: The mesh axis over which the batch is divided, under `jit` or in a `shard_map`.
+            Each device takes its own share as micro-batches of its own, and the gradients cross
+            devices once. Floats in `model_state` are averaged over the devices, and each gets its
+            own keys. `micro_batch_size` counts the examples that the step sees: those of all
+            devices under `jit`, and of one in a `shard_map`.
         measure_noise: Add `"micro_grad_norm"` and `"micro_weight"`, those of the first
             micro-batch, to the metrics. See `noise_scale`.
 
@@ -90,7 +91,6 @@ def make_step(
         loss_fn, weight_fn, has_aux, has_state, reduce_aux, batch_axis, per_example, axis_name
     )
     window = window_of(tx)
-    kind = window.method.kind if window else Kind.MEAN
     if micro_batch_size is not None:
         refusals.check_count("micro_batch_size", micro_batch_size)
     elif window is None or callable(window.every) or is_traced(window.every):
@@ -99,8 +99,8 @@ def make_step(
             "from an accumax factory or `accumax.chain` and its `every` is a fixed integer."
         )
     if window and (weight_fn or axis_name):
-        refusals.check_sums(window.method, "`weight_fn`" if weight_fn else "`axis_name`")
-    if window and measure_noise and kind is not Kind.MEAN:
+        window.method.check_weighs("`weight_fn`" if weight_fn else "`axis_name`")
+    if window and measure_noise and not window.method.holds_mean:
         raise ValueError(
             f"`measure_noise` needs the mean gradient, which {window.method.name} never holds. "
             "Use `accumax.accumulate` or `gated_adam`."
@@ -108,24 +108,19 @@ def make_step(
 
     @compiled_when_eager
     def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree) -> Outcome:
-        examples = batch_size(inputs.batch, batch_axis)
-        size = min(int(micro_batch_size or max(examples // int(window.every), 1)), examples)  # type: ignore[union-attr, arg-type]
-
-        def route(objective: Objective, inputs: Inputs, own: int, params: Tree, state: Tree) -> Any:
-            params, gathered = Replicas(objective.axis_name).cut_to_state(params, state)
-            job = Job(objective.of_converted(gathered), inputs, own, size, measure_noise)
-            # An overflow could not be taken out of a gated buffer again.
-            if window and (inputs.loss_scale is None or kind is Kind.MEAN):
-                outcome = through_window(window, job, params, state)
-            else:
-                outcome = through_wrappers(tx, job, params, state)
-            return outcome._replace(params=gathered(outcome.params, to="invarying"))
-
-        # An estimator, the noise scale and skipping all depend on what one micro-batch is, so
-        # devices must not treat their shares of it as micro-batches of their own.
-        if kind not in LINEAR or measure_noise or (window and window.skip_nonfinite):
-            return route(objective, inputs, size, params, state)
-        return per_device(route, objective, inputs, size, params, state)
+        examples, size = batch_size(inputs.batch, batch_axis), micro_batch_size
+        if size is None:
+            devices = explicit_devices(inputs.batch, batch_axis)
+            size = max(examples // int(window.every) // devices, 1) * devices  # type: ignore[union-attr, arg-type]
+        job = Job(objective, inputs, min(int(size), examples), measure_noise)
+        shards, gathered = job.replicas.cut_to_state(params, state)
+        # An overflow could not be taken out of a gated buffer again.
+        if window and (inputs.loss_scale is None or window.method.holds_mean):
+            outcome = job.run(window, params, shards, as_fields(state))
+            outcome = outcome._replace(state=as_state(outcome.state))
+        else:
+            outcome = through_wrappers(tx, job, params, shards, state)
+        return outcome._replace(params=gathered(outcome.params))
 
     def step(params: Tree, state: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if find(state, (optax.MultiStepsState, optax.ApplyEvery)):
@@ -136,7 +131,8 @@ def make_step(
         arrays, rebuild = arrays_of(params)
         inputs = Inputs.of(batch, args, kwargs)
         outcome = run(on_arrays(objective, params), inputs, arrays, state)
-        if not is_traced(outcome.fitted) and (kind in GATED or not window) and not outcome.fitted:
+        may_misfit = not (window and window.method.rescales)
+        if may_misfit and not is_traced(outcome.fitted) and not outcome.fitted:
             raise ValueError(
                 "The state is inside a window that this batch cannot end at the mean: a gated "
                 "method has fixed the pending gradients' shares, or optax members ahead have "

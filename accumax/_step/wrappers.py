@@ -1,9 +1,10 @@
-"""The way from a batch to an update, through a transformation that is not one of ours.
+"""A transformation that is not one of ours, as the method of a window that lasts one batch.
 
-It gets the batch's mean gradient. If it holds accumulators of ours, they lend their buffers for the
-sum, so that wrapping costs no memory.
+It gets the batch's mean gradient. If it holds accumulators of ours, the gradient is summed in their
+buffers, so that wrapping costs no memory.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,14 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.exact import carried_over
-from accumax._step.close import accepted, apply_when
-from accumax._step.routes import Job, Outcome, can_end
-from accumax._step.sweep import ACCUMULATOR, Sums
+from accumax._methods.exact import Exact, carried_over
+from accumax._step.job import Job, Outcome
 from accumax._trees import Tree, find, map_nodes, ratio, scaled, zero_buffer
 from accumax._window import refusals
-from accumax._window.method import GATED, Kind
-from accumax._window.state import Fields, WindowState, as_fields, as_state
+from accumax._window.method import Call
+from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.window import Window, init_with_windows
 from accumax._window.wrapped import Visit, WholeBatch
 
@@ -26,99 +25,117 @@ from accumax._window.wrapped import Visit, WholeBatch
 class _Inner(NamedTuple):
     """A window inside the transformation."""
 
-    window: Window | None  # None if a wrapper hides it.
     old: Fields
-    lends: bool
+    shares_buffer: bool
     visit: Visit
 
-    def fits(self, sums: Sums) -> jax.Array:
-        """Whether the batch can end this window at the mean."""
-        if self.lends and self.visit.changed:
+    def can_end(self, weight: jax.Array) -> jax.Array:
+        if self.shares_buffer and self.visit.changed:
             # The members ahead have seen the pending gradients, and would see them again.
-            return ~(self.old.pending & (sums.weight != 0))
-        may_be_gated = self.window is None or self.window.method.kind in GATED
-        return can_end(self.old, sums) if may_be_gated else jnp.array(True)
+            return ~(self.old.pending & (weight != 0))
+        method = self.visit.method  # It is known once the wrappers have called the window.
+        return method.can_end(self.old, weight) if method else jnp.array(True)
 
 
-def through_wrappers(tx: Any, job: Job, params: Tree, state: optax.OptState) -> Outcome:
-    refusals.check_accumulable(state, per_example=job.objective.per_example is not None)
-    zeros = zero_buffer(params)
-    inners = _inner_windows(tx, params, state, zeros)
-    skips = bool(inners) and inners[0].visit.skips
-    lenders = [inner.old for inner in inners if inner.lends]
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Wrapped(Exact):
+    inners: list[_Inner]
 
-    sweep = job.sweep(params, zeros, inners[0].old if inners else None)
-    unit = jnp.where(sweep.unit != 0, sweep.unit, 1)
-    held, pending = {}, {}
-    for old in lenders:
-        for path, x in jax.tree.leaves_with_path(carried_over(old, unit)):
-            held[path], pending[path] = x, old.weight
-    buffer = jax.tree.map_with_path(held.get, zeros)
-    sums = sweep.run(ACCUMULATOR, buffer, skips=skips, measure_noise=job.measure_noise)
-    closing, gate, metrics = job.gates(sweep, sums, skips)
+    def _by_owner(self, fn: Callable[[jax.Array, Fields | None], Any], buffer: Tree) -> Tree:
+        """Maps `fn(leaf, window)`, for the inner window whose buffer the leaf is, if any."""
+        owners = {
+            path: inner.old
+            for inner in self.inners
+            for path, _ in jax.tree.leaves_with_path(inner.old.buffer)
+            if inner.shares_buffer
+        }
+        return jax.tree.map_with_path(lambda path, x: fn(x, owners.get(path)), buffer)
 
-    def fitted() -> jax.Array:
-        return jnp.array([inner.fits(sums) for inner in inners], bool).all()
+    def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
+        def start(x: jax.Array, owner: Fields | None) -> jax.Array:
+            return carried_over(owner._replace(buffer=x), new.unit) if owner else x
 
-    def mean_at(path: Any, total: jax.Array) -> jax.Array:
-        return scaled(ratio(unit, pending.get(path, 0) + sums.weight), total)
+        return self._by_owner(start, old.buffer)
 
-    def mark(inner: _Inner, node: WindowState) -> WholeBatch:
-        return WholeBatch(node, sums.weight, inner.lends, inner.visit)
+    def mean(self, state: Fields) -> Tree:
+        def mean(x: jax.Array, owner: Fields | None) -> jax.Array:
+            return scaled(ratio(state.unit, state.weight + (owner.weight if owner else 0)), x)
 
-    def update(params: Tree, state: Tree) -> tuple[Tree, Tree, Tree]:
-        mean = jax.tree.map_with_path(mean_at, sums.buffer)
-        grads = jax.tree.map(lambda g, t: g.astype(t.dtype), mean, sweep.template)
-        extras = accepted({"value": metrics["loss"]}, state)
-        updates, marked = optax.with_extra_args_support(tx).update(
-            grads, _replace_windows(mark, inners, state), params, **extras
-        )
-        for inner in inners:
+        return self._by_owner(mean, state.buffer)
+
+    def update(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
+        def mark(inner: _Inner, node: WindowState) -> WholeBatch:
+            return WholeBatch(node, state.weight, inner.visit)
+
+        grads, marked = self.gradient(state, call.template), self.replace(mark, state.stages)
+        tx = optax.with_extra_args_support(self.optimizer)
+        updates, new = tx.update(grads, marked.optimizer, call.params, **call.extras)
+        for inner in self.inners:
             inner.visit.compare(grads)
-        updates = scaled(jnp.where(fitted(), 1, jnp.nan), updates) if inners else updates
-        return updates, map_nodes(lambda whole: whole.state, marked, WholeBatch), mean
+        if self.inners:
+            fits = self.can_end(state, state.weight)
+            updates = jax.tree.map(lambda u: u * jnp.where(fits, 1, jnp.nan), updates)
+        return updates, Stages((), map_nodes(lambda whole: whole.state, new, WholeBatch), ())
+
+    def can_end(self, old: Fields, weight: jax.Array) -> jax.Array:
+        return jnp.array([inner.can_end(weight) for inner in self.inners], bool).all()
+
+    def replace(self, fn: Callable[[_Inner, WindowState], Any], state: Tree) -> Tree:
+        remaining = iter(self.inners)
+        return map_nodes(lambda node: fn(next(remaining), node), state, WindowState)
+
+
+def through_wrappers(tx: Any, job: Job, params: Tree, shards: Tree, state: Tree) -> Outcome:
+    refusals.check_accumulable(state, per_example=job.objective.per_example is not None)
+    zeros = zero_buffer(shards)
+    inners, skips = _inner_windows(tx, shards, state, zeros)
+    method = _Wrapped(name="make_step", optimizer=tx, inners=inners)
+    shared = [inner.old.buffer for inner in inners if inner.shares_buffer]
+    held = {path: x for buffer in shared for path, x in jax.tree.leaves_with_path(buffer)}
 
     def without_buffer(inner: _Inner, node: WindowState) -> WindowState:
-        old = inner.old._replace(skipped=inner.old.skipped + sums.skipped)
-        return as_state(old._replace(buffer=None, updated=jnp.array(False)) if inner.lends else old)
+        emptied = inner.old._replace(buffer=None, weight=0 * inner.old.weight)
+        return as_state(emptied) if inner.shares_buffer else node
+
+    stages = Stages((), method.replace(without_buffer, state), ())
+    first = Fields.first(method.gains(), jax.tree.map_with_path(held.get, zeros), stages)
+    first = first._replace(examples=inners[0].old.examples) if inners else first
+    outcome = job.run(Window(method, 1, skips), params, shards, first)
+    outer, totals = outcome.state, dict(jax.tree.leaves_with_path(outcome.state.buffer))
 
     def with_buffer(inner: _Inner, node: WindowState) -> WindowState:
-        if not inner.lends:
-            return node
-        totals = dict(jax.tree.leaves_with_path(sums.buffer))
-        buffer = jax.tree.map_with_path(lambda path, _: totals[path], inner.old.buffer)
-        return as_state(as_fields(node).emptied(closing)._replace(buffer=buffer, unit=unit))
+        new = as_fields(node)
+        new = new._replace(skipped=new.skipped + outer.skipped)
+        if inner.shares_buffer:
+            buffer = jax.tree.map_with_path(lambda path, _: totals[path], inner.old.buffer)
+            new = new._replace(buffer=buffer, unit=outer.unit, weight=inner.old.weight)
+            new = new._replace(updated=new.updated & outer.updated)
+            new = new.emptied(outer.updated | ~outcome.metrics.get("finite", jnp.array(True)))
+        return as_state(new)
 
-    state = _replace_windows(without_buffer, inners, state)
-    params, state, norm = apply_when(gate, update, params, state, sweep.replicas)
-    state = _replace_windows(with_buffer, inners, state)
-    return Outcome(params, state, metrics | {"grad_norm": norm}, sums.model_state, fitted())
+    return outcome._replace(state=method.replace(with_buffer, outer.stages.optimizer))
 
 
-def _inner_windows(tx: Any, params: Tree, state: Tree, zeros: Tree) -> list[_Inner]:
-    """An accumulator lends its buffer if that has the parameters' paths and shapes."""
+def _inner_windows(tx: Any, params: Tree, state: Tree, zeros: Tree) -> tuple[list[_Inner], bool]:
+    """The windows in `tx`, and whether they all skip what is not finite.
+
+    An accumulator shares its buffer if that has the parameters' paths and shapes.
+    """
     olds = [as_fields(node) for node in find(state, WindowState)]
     windows: list[Window | None] = []
     if olds:
         jax.eval_shape(lambda params: windows.extend(init_with_windows(tx, params)[1]), params)
     windows = windows if len(windows) == len(olds) else [None] * len(olds)
-    skips = all(window and window.skip_nonfinite for window in windows)
+    skips = bool(windows) and all(window and window.skip_nonfinite for window in windows)
 
     unclaimed, inners = _shapes(zeros), []
     for window, old in zip(windows, olds, strict=True):
         own = _shapes(old.buffer)
-        lends = window is not None and window.method.kind is Kind.MEAN and set() < own <= unclaimed
-        unclaimed -= own if lends else set()
-        inners.append(_Inner(window, old, lends, Visit(skips)))
-    return inners
+        shares = window is not None and window.method.holds_mean and set() < own <= unclaimed
+        unclaimed -= own if shares else set()
+        inners.append(_Inner(old, shares, Visit(skips)))
+    return inners, skips
 
 
 def _shapes(tree: Tree) -> set[tuple[Any, tuple[int, ...]]]:
     return {(path, x.shape) for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def _replace_windows(
-    replace: Callable[[_Inner, WindowState], Any], inners: list[_Inner], state: Tree
-) -> Tree:
-    remaining = iter(inners)
-    return map_nodes(lambda node: replace(next(remaining), node), state, WindowState)

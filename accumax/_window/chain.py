@@ -4,7 +4,6 @@ import dataclasses
 
 import optax
 
-from accumax._window.method import Kind
 from accumax._window.window import window_of
 
 
@@ -31,7 +30,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
         )
     ((position, window),) = found
     method = window.method
-    if position and method.kind is not Kind.MEAN:
+    if position and not method.holds_mean:
         raise ValueError(
             f"{method.name} never holds the window's mean gradient, so nothing can be chained "
             "ahead of it. Use `accumax.accumulate` around the plain optimizer, or `gated_adam` "

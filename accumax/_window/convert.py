@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from accumax._trees import Tree, cast_like, find, is_absent, map_nodes, scaled
-from accumax._window.method import LINEAR
 from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.window import Window, window_of
 
@@ -45,13 +44,14 @@ def from_optax(
         step=jnp.asarray(step), buffer=buffer, stages=stages._replace(optimizer=optimizer)
     )
     if multi and (pending := int(multi.mini_step)):
-        if method.kind not in LINEAR:
+        if not method.adds_parts:
             raise ValueError(
                 f"{method.name} needs each micro-gradient, and MultiSteps kept only the mean of "
                 f"{pending}. Finish the window first."
             )
         length = jnp.maximum(window.opened(new).length, pending + 1)
-        new = window.open(new, None, total=length)
+        opened = window.opened(new, total=length)
+        new = opened._replace(buffer=method.reopen(new, opened, None))
         held = jax.tree.map(
             lambda b, g: b if is_absent(b) else g.astype(b.dtype),
             new.buffer,
@@ -90,7 +90,7 @@ def to_optax(
     fields = as_fields(state)
     multi, plain = _unwrap(like)
     pending = int(fields.micro_step)
-    if pending and not (multi and window.method.kind in LINEAR and fields.weight == pending):
+    if pending and not (multi and window.method.adds_parts and fields.weight == pending):
         raise ValueError(
             f"The state is {pending} micro-batches into a window, whose gradients would be lost. "
             "Finish the window first. Only `optax.MultiSteps` can take over an open window, and "

@@ -18,7 +18,7 @@ from accumax._trees import (
     is_number,
     sum_dtype,
 )
-from accumax._xla.jaxprs import influences
+from accumax._xla.graph import influences
 
 
 def read_gradients(grads: Tree, buffer: Tree) -> Tree:

@@ -1,7 +1,6 @@
 """What a method tells the window: what the buffer starts at, and how it becomes an update."""
 
 import dataclasses
-import enum
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,26 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Scalar, Tree, cast_like, floating, is_inexact, scaled
+from accumax._trees import Tree, floating, is_inexact
+from accumax._window.gradients import leave_integers
 from accumax._window.state import Fields, Stages
-
-
-class Kind(enum.Enum):
-    """What a method's buffer holds. All that the window allows or refuses follows from this."""
-
-    # The sum of the gradients and nothing else. It gives their mean, whatever their total weight.
-    MEAN = enum.auto()
-    # The gradients on top of the old momentum. Their total weight must be known from the start.
-    MOMENTUM = enum.auto()
-    # The same, and their squares. So each micro-gradient must also be seen whole.
-    MOMENTS = enum.auto()
-    # The latest update of an optimizer that runs on every micro-gradient. Nothing is summed.
-    LAZY = enum.auto()
-
-
-GATED = (Kind.MOMENTUM, Kind.MOMENTS)
-# The kinds to which a backward pass can add its gradient piece by piece.
-LINEAR = (Kind.MEAN, Kind.MOMENTUM)
+from accumax._xla.addition import Addition
 
 
 class Call(NamedTuple):
@@ -50,7 +33,12 @@ class Method:
     # Whether `optimizer` is so cheap that running it on every call costs less than a gate.
     cheap: bool = False
 
-    kind: ClassVar[Kind]
+    # Whether the buffer gives the window's mean gradient, and is free once it has.
+    holds_mean: ClassVar[bool] = False
+    # Whether a gradient can be added in parts. If not, each micro-gradient must be seen whole.
+    adds_parts: ClassVar[bool] = True
+    # Whether the buffer can be rescaled to the weight that a window turns out to have.
+    rescales: ClassVar[bool] = True
 
     def init(self, params: Tree) -> tuple[Tree, Stages]:
         """The first buffer and the first states."""
@@ -66,7 +54,7 @@ class Method:
         """γ in `m ← β·m + γ·ḡ`, for the first and the second moment of a gated method."""
         return jnp.ones(2, float)
 
-    def gradient_shapes(self, buffer: Tree, grads: Tree) -> Tree:
+    def gradient_shapes(self, buffer: Tree) -> Tree:
         """A tree with the structure and shapes that gradients must have."""
         return buffer
 
@@ -78,28 +66,53 @@ class Method:
         """
         raise NotImplementedError
 
-    def add(
-        self, buffer: Tree, state: optax.OptState, grads: Tree, factor: Scalar, call: Call
-    ) -> tuple[Tree, optax.OptState]:
-        """Adds a micro-gradient that weighs `factor` units."""
-        return cast_like(optax.tree.add(buffer, self.terms(grads, factor)), buffer), state
+    def add(self, buffer: Tree, grads: Tree, add: Addition, call: Call) -> Tree:
+        """Adds a whole micro-gradient."""
+        return jax.tree.map(add, buffer, grads)
 
-    def terms(self, grads: Tree, factor: Scalar) -> Tree:
-        """What `add` adds."""
-        return scaled(factor, grads)
+    def reweigh(self, buffer: Tree, grads: Tree, old: Any, new: Any, call: Call) -> Tree:
+        """Changes the factor at which a micro-gradient has been added."""
+        return self.add(buffer, grads, Addition(new - old), call)
+
+    def filled(self, state: Fields, buffer: Tree) -> Fields:
+        """`state`, with what `reopen` gave and `add` has added to."""
+        return state._replace(buffer=buffer)
+
+    def mean(self, state: Fields) -> Tree:
+        """The mean of the window's gradients, if the buffer holds it."""
+        return None
 
     def gradient(self, state: Fields, template: Tree) -> Tree:
         """What the pipeline gets at the close."""
         return state.buffer
 
-    def update(self, grads: Tree, stages: Stages, call: Call) -> tuple[Tree, Stages]:
-        """Runs the whole pipeline once."""
+    def update(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
+        """Runs the whole pipeline once, on a full window."""
+        stages, grads = state.stages, self.gradient(state, call.template)
         grads, before = run(self.before, grads, stages.before, call)
-        updates, (state,) = run([self.optimizer], grads, (stages.optimizer,), call)
-        if self.kind is not Kind.MEAN:  # The optimizer has seen the buffer's own dtypes.
+        updates, (optimizer,) = run([self.optimizer], grads, (stages.optimizer,), call)
+        if not self.holds_mean:  # The optimizer has seen the buffer's own dtypes.
             updates = narrowed(updates, call.template)
         updates, after = run(self.after, updates, stages.after, call)
-        return updates, Stages(before, state, after)
+        return leave_integers(updates, call.template), Stages(before, optimizer, after)
+
+    def first_unit(self, total: jax.Array) -> Any:
+        """The weight at which `tx.update` adds a gradient as it is."""
+        return 1
+
+    def check_weighs(self, feature: str) -> None:
+        """Refuses a `feature` that gives micro-batches unequal weights, if the method must."""
+
+    def check_total(self, *, needed: bool, declared: bool, skips: bool) -> None:
+        """Refuses a call whose window's total weight the method could not honour."""
+
+    def verified(self, state: Fields, closing: jax.Array) -> Fields:
+        """`state`, once a window that is `closing` is seen to have the weight that it must."""
+        return state
+
+    def can_end(self, old: Fields, weight: jax.Array) -> jax.Array:
+        """Whether a batch of `weight` can end the window `old` at the mean."""
+        return jnp.array(True)
 
     def to_plain(self, state: Fields) -> optax.OptState:
         """The plain optax optimizer's state, between two windows."""

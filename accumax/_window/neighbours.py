@@ -1,15 +1,13 @@
 """Refusing optax pipelines in which a streaming window cannot give the big batch.
 
 Whatever stands around a window runs on every micro-step. That is harmless for a constant scale, and
-wrong for a schedule. To tell which, the whole pipeline is tried once on tiny arrays, with each
+wrong for a schedule. To tell which, the whole pipeline is tried once on constant arrays, with each
 window in it standing idle as it does between updates. The pipeline must then return zeros, keep no
 state that its updates depend on, and hand the window something whose mean is the mean.
 """
 
 import contextlib
 import warnings
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,10 +18,11 @@ from accumax._trees import Tree, find, is_inexact, is_key, is_number, is_traced,
 from accumax._window.callers import Caller, outermost_optax_update
 from accumax._window.state import WindowState
 from accumax._xla.eager import is_array
-from accumax._xla.graph import Graph
-from accumax._xla.jaxprs import influences
+from accumax._xla.graph import Graph, influences, is_cheap_branch
+from accumax._xla.uniform import run_uniform
 
-_MODE: ContextVar[str] = ContextVar("mode", default="checking")
+# A JAX context, since `jit` must not answer a probe with a program that it traced outside one.
+_MODE = jax.make_user_context("checking")
 # The pipelines that have passed. Each entry keeps alive the objects whose ids are in its key.
 _PASSED: dict[Any, Caller] = {}
 _MOST_REMEMBERED = 64
@@ -31,18 +30,13 @@ _MOST_REMEMBERED = 64
 _HUGE = 1e9
 
 
-@contextlib.contextmanager
-def mode(name: str) -> Iterator[None]:
+def mode(name: str) -> contextlib.AbstractContextManager[None]:
     """Windows stand idle while "probing", and run in any pipeline while "unchecked"."""
-    token = _MODE.set(name)
-    try:
-        yield
-    finally:
-        _MODE.reset(token)
+    return _MODE(name)
 
 
 def is_probing() -> bool:
-    return _MODE.get() == "probing"
+    return _MODE.value == "probing"
 
 
 def idle(grads: Tree, state: WindowState, *, listens: bool) -> tuple[Tree, WindowState]:
@@ -55,7 +49,7 @@ def idle(grads: Tree, state: WindowState, *, listens: bool) -> tuple[Tree, Windo
 
 def check() -> None:
     """Raises or warns if the optax pipeline that is calling would not give the big batch."""
-    if _MODE.get() != "checking" or not (caller := outermost_optax_update()):
+    if _MODE.value != "checking" or not (caller := outermost_optax_update()):
         return
     closure = tuple(id(cell.cell_contents) for cell in caller.update.__closure__ or ())
     key = caller.update.__code__, closure, jax.tree.structure(caller.arguments[1])
@@ -80,35 +74,31 @@ def _examine(caller: Caller) -> tuple[str | None, bool]:
     """What is wrong with the pipeline, if anything, and whether it clips micro-gradients."""
     if any(map(is_key, jax.tree.leaves(_outside(caller.arguments[1])))):
         return "An optax member outside accumax would draw noise on every micro-step.", False
-    for side in (2, None):  # A member that holds arrays of the true shapes needs those.
-        # The probe is ours, not the user's: if it cannot run, the user's call still may.
-        with contextlib.suppress(Exception):
-            return _probe(caller, side)
+    # The probe is ours, not the user's: if it cannot run, the user's call still may.
+    with contextlib.suppress(Exception):
+        return _probe(caller)
     return None, False
 
 
-def _probe(caller: Caller, side: int | None) -> tuple[str | None, bool]:
+def _probe(caller: Caller) -> tuple[str | None, bool]:
     arrays = {name: x for name, x in caller.extras.items() if is_array(x)}
 
     def update(grads: Tree, state: Tree, params: Tree, arrays: Tree) -> tuple[Tree, Tree]:
         return caller.update(grads, state, params, **caller.extras | arrays)
 
-    grads, *rest = args = jax.tree.map(lambda x: _stand_in(x, side), (*caller.arguments, arrays))
+    grads, *rest = jax.tree.map(_stand_in, args := (*caller.arguments, arrays))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), _stand_in(x).dtype), args)
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with jax.core.eval_context(), no_mesh, jax.debug_nans(False):
         with mode("probing"):
-            graph = Graph(update, *args)
-        graph.constants = {
-            value: _stand_in(x, None) if is_traced(x) else x for value, x in graph.constants.items()
-        }
-        graph.operations = graph.needed(jax.tree.leaves(graph.outputs))  # Leaves out any printing.
+            graph = Graph.of(update, *shapes, unfolds=is_cheap_branch)
         runs = [
-            jax.device_get(graph(jax.tree.map(lambda g, f=f: np.float32(f) * g, grads), *rest))
-            for f in (1, _HUGE, -0.2 * _HUGE, 0.4 * _HUGE)
+            _run(graph, jax.tree.map(lambda g, f=f: np.float32(f) * g, grads), *rest)
+            for f in (0, 1, _HUGE, -0.2 * _HUGE, 0.4 * _HUGE)
         ]
-    updates, state = runs[0]
+    (idle_updates, _), (updates, state) = runs[:2]
 
-    moved = jax.tree.map(lambda a, b: not np.array_equal(a, b), *map(_outside, (state, rest[0])))
+    moved = jax.tree.map(lambda a, b: bool(np.any(a != b)), *map(_outside, (state, rest[0])))
     if any(jax.tree.leaves(moved)):
         with mode("unchecked"):
             true_grads, true_state, params = caller.arguments
@@ -120,12 +110,13 @@ def _probe(caller: Caller, side: int | None) -> tuple[str | None, bool]:
                 " on every micro-step, K times too fast."
             ), False
     # `masked` passes the gradients of the other leaves through, which is as the user has written.
-    if any(np.any(u != 0) and np.any(u != 0.5) for u in jax.tree.leaves(updates)):
+    moves = any(np.any(u != 0) and np.any(u != 0.5) for u in jax.tree.leaves(updates))
+    if moves or any(np.any(abs(u) > 0) for u in jax.tree.leaves(idle_updates)):
         return (
             "An optax member outside accumax, such as weight decay or a plain optimizer, would "
             "move the parameters on every micro-step, K times per window."
         ), False
-    high, low, mean = (np.array([w.amounts[0] for w in find(s, WindowState)]) for _, s in runs[1:])
+    high, low, mean = (np.array([w.amounts for w in find(s, WindowState)]) for _, s in runs[2:])
     return None, bool(np.any(abs(high + low - 2 * mean) > 1e-2 * (abs(high) + abs(low))))
 
 
@@ -133,12 +124,20 @@ def _outside(state: Tree) -> Tree:
     return map_nodes(lambda _: None, state, WindowState)
 
 
-def _stand_in(x: Any, side: int | None) -> np.ndarray:
-    """Halves for floats and zeros for the rest, at most `side` long on each axis."""
-    shape = [min(n, side or n) for n in jnp.shape(x)]
+def _stand_in(x: Any) -> np.ndarray:
+    """One scalar for a whole array: a half for floats, and zero for the rest."""
     if is_inexact(x) or not is_number(x):
-        return np.full(shape, 0.5, np.float32)
-    return np.zeros(shape, jax.typeof(x).dtype)
+        return np.full((), 0.5, np.float32)
+    return np.zeros((), jax.typeof(x).dtype)
+
+
+def _run(graph: Graph, *args: Tree) -> Tree:
+    """The graph's results, in no more memory than scalars take. Any printing is left out."""
+    known = {value: _stand_in(x) if is_traced(x) else x for value, x in graph.known(*args).items()}
+    for operation in graph.needed(jax.tree.leaves(graph.outputs)):
+        results = run_uniform(operation, [known[x] for x in operation.inputs])
+        known.update(zip(operation.outputs, results, strict=True))
+    return jax.device_get(jax.tree.map(known.__getitem__, graph.outputs))
 
 
 def _remedy(caller: Caller) -> str:

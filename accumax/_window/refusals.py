@@ -9,7 +9,6 @@ import numpy as np
 import optax
 
 from accumax._trees import Tree, find, is_traced
-from accumax._window.method import GATED, Kind, Method
 
 Every = int | np.integer | jax.Array | Callable[[jax.Array], Any]
 
@@ -88,59 +87,6 @@ def check_extras(extras: dict[str, Any]) -> None:
         )
 
 
-def check_sums(method: Method, feature: str) -> None:
-    if method.kind is Kind.LAZY:
-        raise ValueError(
-            f"{method.name} runs its optimizer on each micro-gradient, so it cannot take "
-            f"{feature}. Use `accumax.accumulate` or a gated method."
-        )
-
-
-def check_weighing(window: Any, weighted: bool, declared: bool, flush: Any) -> None:
-    """Refuses weights and short windows that the window's method could not honour."""
-    method = window.method
+def check_flush(flush: Any) -> None:
     if np.ndim(flush) or isinstance(flush, str):
         raise ValueError(f"`flush` must be one boolean, but is {flush!r}.")
-    if weighted:
-        check_sums(method, "`weight=`")
-    if method.kind in GATED and not declared and (weighted or is_traced(flush) or flush):
-        raise ValueError(
-            f"{method.name} cannot rescale a window afterwards, so with `weight=` or `flush=` it "
-            "needs `total_weight=`, the sum of the window's weights, on every call of that window. "
-            "`accumax.accumulate`, `gated_adam` and `make_step` need no total."
-        )
-    if method.kind in GATED and declared and window.skip_nonfinite:
-        raise ValueError(
-            f"{method.name} cannot correct `total_weight=` after `skip_nonfinite` drops a "
-            "micro-gradient. Use `accumax.make_step` or `accumax.accumulate`, which can."
-        )
-
-
-def totals_differ(weight: Any, total: Any) -> Any:
-    return abs(weight - total) > 1e-3 * total
-
-
-def check_totals_agree(token: jax.Array, weight: jax.Array, total: jax.Array) -> jax.Array:
-    """Raises, at run time if traced, unless `weight` is `total`. Keep the returned `token`."""
-
-    def check(token: Any, weight: Any, total: Any) -> Any:
-        if np.any(totals_differ(np.asarray(weight), np.asarray(total))):
-            raise ValueError(
-                f"The window's weights sum to {weight}, but it opened with a total of {total}, and "
-                "a gated method cannot rescale afterwards. Pass the window's true `total_weight=` "
-                "on every call of the window, or use `accumax.accumulate`, which needs no total."
-            )
-        return token
-
-    if not is_traced(weight):
-        return check(token, weight, total)
-    shape = jax.ShapeDtypeStruct(token.shape, token.dtype)
-    weight, total = jax.lax.stop_gradient((weight, total))
-    return jax.lax.cond(
-        totals_differ(weight, total),
-        lambda: (
-            token
-            | jax.pure_callback(check, shape, token, weight, total, vmap_method="broadcast_all")
-        ),
-        lambda: token,
-    )

@@ -1,8 +1,9 @@
-"""The window that every method shares. Each call opens it, adds a gradient, and may close it."""
+"""The window of every method and interface: sum the gradients, then apply the optimizer."""
 
 import dataclasses
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ import optax
 
 from accumax._trees import Scalar, Tree, cast_like, find, is_traced, select
 from accumax._window import extras, neighbours, refusals
-from accumax._window.gradients import is_kept, leave_integers, read_gradients, template_of
-from accumax._window.method import GATED, Call, Kind, Method
+from accumax._window.gradients import is_kept, read_gradients, template_of
+from accumax._window.method import Call, Method
 from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.wrapped import WholeBatch
-from accumax._xla.gates import Gate, masked
+from accumax._xla.addition import Addition
+from accumax._xla.gates import Gate, masked, when
 from accumax._xla.passes import updates_when
 from accumax._xla.sharding import shard_like_params
 
@@ -48,6 +50,32 @@ def init_with_windows(tx: Any, params: Tree) -> tuple[optax.OptState, list["Wind
         _INITIALISED.reset(token)
     made = {id(first.counts): window for window, first in log}
     return state, [made.get(id(node.counts)) for node in find(state, WindowState)]
+
+
+class Added(NamedTuple):
+    """What one call has added to a window."""
+
+    buffer: Tree
+    weight: jax.Array
+    skipped: jax.Array  # Micro-gradients that were dropped.
+    extras: dict[str, Any]  # For the optimizer.
+    finite: Gate = True  # False after an overflow, which ends the window with no update.
+    report: Any = None  # For the caller.
+
+
+class Source(NamedTuple):
+    """Where a call's gradients come from: the caller, or a step's backward passes."""
+
+    add: Callable[[Fields], Added]  # Is given the open window.
+    template: Tree
+    unit: Any = None  # The weight of a gradient that is to be added as it is.
+    total: Any = None  # What the window's weights will sum to.
+    declared: bool = False  # Whether the caller has given that total.
+    # None for a whole batch, which ends the window. For a micro-batch, whether it is to.
+    flush: Any = None
+    may_be_empty: bool = True
+    # Whether restarting the buffer is a pass of its own, which only a window's first call needs.
+    restarts_apart: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,79 +131,70 @@ class Window:
         """
         refusals.check_extras(extra_args)
         if neighbours.is_probing():
-            return neighbours.idle(updates, state, listens=self.method.kind is not Kind.LAZY)
+            return neighbours.idle(updates, state, listens=state.buffer is not None)
         whole = state if isinstance(state, WholeBatch) else None
-        fields = as_fields(whole.state if whole else state)
-        shapes = self.method.gradient_shapes(fields.buffer, updates)
-        if whole and whole.lent:
-            shapes = updates
+        old = as_fields(whole.state if whole else state)
+        shapes = updates if old.buffer is None else self.method.gradient_shapes(old.buffer)
         grads = read_gradients(updates, shapes)
         call = Call(params, template_of(updates, params, shapes), extra_args)
-
         if whole:
             whole.visit.record(self, updates)
-            result, fields = self._take_whole(fields, grads, whole, call)
-            state = dataclasses.replace(whole, state=as_state(fields))
+            source = self._whole(grads, call, whole.weight)
         else:
             neighbours.check()
-            refusals.check_weighing(self, weight is not None, total_weight is not None, flush)
-            weight = refusals.checked_weight(weight, "weight")
-            total = refusals.checked_weight(total_weight, "total_weight")
-            result, fields = self._take(fields, grads, weight, total, flush, call)
-            state = as_state(fields)
+            total = self.checked_total(weight is not None, total_weight, flush)
+            source = self._micro(grads, call, refusals.checked_weight(weight, "weight"))
+            source = source._replace(total=total, declared=total is not None, flush=flush)
+
+        def apply(state: Fields, added: Added, gate: Gate) -> tuple[Tree, Fields]:
+            return self._updates(state, call._replace(extras=added.extras), gate)
+
+        result, new = self.take(old, source, apply)
         if any(x is None for x in jax.tree.leaves(updates, is_leaf=lambda x: x is None)):
             result = jax.tree.map(
                 lambda g, u: None if g is None else u, updates, result, is_leaf=lambda x: x is None
             )
-        return result, state
+        return result, dataclasses.replace(whole, state=as_state(new)) if whole else as_state(new)
 
-    def _take(
-        self, state: Fields, grads: Tree, weight: Any, total: Any, flush: Any, call: Call
-    ) -> tuple[Tree, Fields]:
-        """One micro-gradient, from start to end."""
-        state = self.open(state, call.template, total=total)
-        w, kept = jnp.ones([], float) if weight is None else weight, jnp.array(True)
-        if self.skip_nonfinite:
-            kept = is_kept(grads, w)
-            w = jnp.where(kept, w, 0)
-        if weight is not None or self.skip_nonfinite:
-            grads = masked(w != 0, grads)
-        state = self._add(state, grads, w, call)
-        state, closing = self.count(state, w, kept, total is not None, flush)
-        if total is not None:
-            state = self.check_total(state, closing)
-        return self._close(state, closing, call, w)
+    def take(
+        self,
+        old: Fields,
+        source: Source,
+        apply: Callable[[Fields, Added, Gate], tuple[Any, Fields]],
+    ) -> tuple[Any, Fields]:
+        """One call of any interface. `apply` runs the optimizer if the gate is true."""
+        state = self._open(old, source)
+        added = source.add(state)
+        state, closing = self._count(old, self.method.filled(state, added.buffer), source, added)
+        table, means = extras.record(state.extras, added.extras, added.weight)
+        gate = added.finite & (closing if closing is True else closing & state.pending)
+        result, state = apply(state._replace(extras=table), added._replace(extras=means), gate)
+        return result, state.emptied(closing)._replace(
+            step=jnp.where(gate, optax.safe_increment(state.step), state.step),
+            updated=jnp.asarray(gate),
+            buffer=None if old.buffer is None else state.buffer,
+        )
 
-    def _take_whole(
-        self, state: Fields, grads: Tree, whole: WholeBatch, call: Call
-    ) -> tuple[Tree, Fields]:
-        """A whole batch's mean gradient, which `make_step` has sent through optax's wrappers."""
-        if whole.lent:  # The mean was summed in this window's buffer, so there is nothing to add.
-            state = state._replace(buffer=grads, weight=jnp.ones_like(state.weight))
-            state = state._replace(unit=state.weight)
-        else:
-            state = self.open(state, call.template, total=whole.weight)
-            state = self._add(state, grads, whole.weight, call)
-            state = state._replace(weight=state.weight + whole.weight)
-        state, call = self.record(state, call, whole.weight)
-        updates, stages = self.run(state, call)
-        state = self.closed(state, True, True)._replace(stages=stages)
-        return updates, state._replace(buffer=None) if whole.lent else state
-
-    def open(self, state: Fields, template: Tree, *, unit: Any = None, total: Any = None) -> Fields:
-        """Readies the buffer for gradients, of which one of weight `unit` is added as it is."""
-        new = self.opened(state, unit=unit, total=total)
-        return new._replace(buffer=self.method.reopen(state, new, template))
+    def checked_total(self, weighted: bool, total: Any, flush: Any) -> jax.Array | None:
+        """Refuses weights and short windows that the method could not honour."""
+        refusals.check_flush(flush)
+        if weighted:
+            self.method.check_weighs("`weight=`")
+        needed = weighted or is_traced(flush) or bool(flush)
+        self.method.check_total(
+            needed=needed, declared=total is not None, skips=self.skip_nonfinite
+        )
+        return refusals.checked_weight(total, "total_weight")
 
     def opened(self, state: Fields, *, unit: Any = None, total: Any = None) -> Fields:
-        """The scalars of `open`. A window keeps the K, the total and the β that it opened with."""
+        """The open window's scalars. It keeps the K, the total and the β that it opened with."""
         every = self.every(state.step) if callable(self.every) else self.every
         length = jnp.maximum(jnp.round(every), 1).astype(jnp.int32)
         length = jnp.where(state.micro_step == 0, length, state.length)
         total = jnp.asarray(length if total is None else total, state.total.dtype)
         total = jnp.where(state.pending | (total == 0), state.total, total)
         if unit is None:
-            unit = jnp.where(state.pending, state.unit, total if self.method.kind in GATED else 1)
+            unit = jnp.where(state.pending, state.unit, self.method.first_unit(total))
         return state._replace(
             updated=jnp.zeros_like(state.updated),
             length=length,
@@ -184,74 +203,76 @@ class Window:
             gains=jnp.where(state.pending, state.gains, self.method.gains()),
         )
 
-    def _add(self, state: Fields, grads: Tree, weight: jax.Array, call: Call) -> Fields:
-        buffer, optimizer = self.method.add(
-            state.buffer, state.stages.optimizer, grads, weight / state.unit, call
-        )
-        return state._replace(buffer=buffer, stages=state.stages._replace(optimizer=optimizer))
+    def _open(self, old: Fields, source: Source) -> Fields:
+        new = self.opened(old, unit=source.unit, total=source.total)
 
-    def count(
-        self, state: Fields, weight: jax.Array, kept: jax.Array, declared: bool, flush: Any
-    ) -> tuple[Fields, jax.Array]:
-        """Counts a micro-batch that has been added or dropped. Also says if the window closes.
+        def reopen(buffer: Tree) -> Tree:
+            return self.method.reopen(old._replace(buffer=buffer), new, source.template)
 
-        `declared` is whether the caller has given `total_weight`.
-        """
-        # The next micro-batch replaces a dropped one, unless that total has counted on it.
+        if source.restarts_apart:
+            return new._replace(buffer=when(~old.pending, reopen, old.buffer, loop=True))
+        return new._replace(buffer=reopen(old.buffer))
+
+    def _count(
+        self, old: Fields, state: Fields, source: Source, added: Added
+    ) -> tuple[Fields, Gate]:
+        """Counts what has been added or dropped. Also says if the window closes."""
         state = state._replace(
-            micro_step=state.micro_step + (kept | declared),
-            skipped=state.skipped + ~kept,
-            weight=state.weight + weight,
+            weight=state.weight + added.weight, skipped=state.skipped + added.skipped
         )
-        return state, jnp.asarray(flush, bool) | (state.micro_step >= state.length)
+        if source.flush is None:
+            unit = jnp.where(self.method.can_end(old, added.weight), state.unit, jnp.nan)
+            return state._replace(unit=unit), added.weight != 0 if source.may_be_empty else True
+        # The next micro-batch replaces a dropped one, unless the total has counted on it.
+        counts = (added.weight != 0) | (added.skipped == 0) | source.declared
+        state = state._replace(micro_step=state.micro_step + counts)
+        closing = jnp.asarray(source.flush, bool) | (state.micro_step >= state.length)
+        may_differ = source.declared or source.unit is not None
+        return self.method.verified(state, closing) if may_differ else state, closing
 
-    def check_total(self, state: Fields, closing: jax.Array) -> Fields:
-        if self.method.kind not in GATED:
-            return state
-        weight = jnp.where(closing & state.pending, state.weight, state.total)
-        return state._replace(step=refusals.check_totals_agree(state.step, weight, state.total))
+    def _micro(self, grads: Tree, call: Call, weight: jax.Array | None) -> Source:
+        """A micro-gradient that the caller has computed."""
 
-    def record(self, state: Fields, call: Call, weight: jax.Array) -> tuple[Fields, Call]:
-        """Counts the extra arguments at `weight`, and puts their means so far into the call."""
-        table, means = extras.record(state.extras, call.extras, weight)
-        return state._replace(extras=table), call._replace(extras=means)
+        def add(state: Fields) -> Added:
+            w, kept = jnp.ones([], float) if weight is None else weight, jnp.array(True)
+            if self.skip_nonfinite:
+                kept = is_kept(grads, w)
+                w = jnp.where(kept, w, 0)
+            keep = w != 0 if weight is not None or self.skip_nonfinite else True
+            buffer = self.method.add(state.buffer, grads, Addition(w / state.unit, keep), call)
+            return Added(buffer, w, ~kept, call.extras)
 
-    def _close(
-        self, state: Fields, closing: jax.Array, call: Call, weight: jax.Array
-    ) -> tuple[Tree, Fields]:
-        state, call = self.record(state, call, weight)
-        gate = closing & state.pending
+        return Source(add, call.template)
+
+    def _whole(self, grads: Tree, call: Call, weight: jax.Array) -> Source:
+        """A whole batch's mean gradient, which `make_step` has sent through optax's wrappers."""
+
+        def add(state: Fields) -> Added:
+            if state.buffer is None:  # The step has summed it there, with any pending gradients.
+                return Added(grads, weight, jnp.array(False), call.extras)
+            buffer = self.method.add(state.buffer, grads, Addition(), call)
+            return Added(buffer, weight, jnp.array(False), call.extras)
+
+        return Source(add, call.template, unit=weight, total=weight, may_be_empty=False)
+
+    def _updates(self, state: Fields, call: Call, gate: Gate) -> tuple[Tree, Fields]:
+        """The optimizer's updates if `gate`, else zeros."""
+        method, buffer = self.method, state.buffer
 
         def update(buffer: Tree, stages: Stages) -> tuple[Tree, Stages]:
-            return self.run(state._replace(buffer=buffer, stages=stages), call)
+            updates, new = method.update(state._replace(buffer=buffer, stages=stages), call)
+            return updates, cast_like(new, stages)
 
-        buffer = state.buffer
         if not is_traced(gate) and gate:  # Outside `jit`, the optimizer runs as plain Python.
             updates, stages = update(buffer, state.stages)
-            stages = cast_like(stages, state.stages)
         elif not is_traced(gate):
             updates, stages = call.template, state.stages
             if isinstance(call.params, optax.LookaheadParams):
                 updates = optax.LookaheadParams(updates, updates)
-        elif self.method.cheap and not self.method.after:
+        elif method.cheap and not method.after:
             updates, stages = update(buffer, state.stages)
-            updates = masked(gate, updates)
-            stages = select(gate, cast_like(stages, state.stages), state.stages)
+            updates, stages = masked(gate, updates), select(gate, stages, state.stages)
         else:
-            keep = self.method.kind in GATED  # Their buffer is the next window's momentum.
+            keep = not method.holds_mean
             updates, buffer, stages = updates_when(gate, update, buffer, state.stages, keep=keep)
-        return updates, self.closed(state._replace(buffer=buffer, stages=stages), closing, gate)
-
-    def run(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
-        """The update of a full window."""
-        grads = self.method.gradient(state, call.template)
-        updates, stages = self.method.update(grads, state.stages, call)
-        return leave_integers(updates, call.template), stages
-
-    def closed(self, state: Fields, closing: Gate, updated: Gate) -> Fields:
-        """The scalars after a call that may have ended the window, and may have updated."""
-        return state.emptied(closing)._replace(
-            step=jnp.where(updated, optax.safe_increment(state.step), state.step),
-            updated=jnp.asarray(updated),
-            buffer=None if self.method.kind is Kind.LAZY else state.buffer,
-        )
+        return updates, state._replace(buffer=buffer, stages=stages)

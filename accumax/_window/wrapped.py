@@ -10,7 +10,6 @@ from typing import Any
 import jax
 
 from accumax._trees import Tree
-from accumax._window.method import LINEAR
 from accumax._window.state import WindowState
 
 
@@ -19,11 +18,12 @@ class Visit:
     """What a window has been given, for the step to check afterwards."""
 
     skips: bool  # Whether the step drops non-finite micro-gradients itself.
+    method: Any = None
     grads: list[Any] | None = None
     changed: bool = False  # Whether a member ahead of the window has changed the step's gradient.
 
     def record(self, window: Any, grads: Tree) -> None:
-        if window.method.kind not in LINEAR or (window.skip_nonfinite and not self.skips):
+        if not window.method.adds_parts or (window.skip_nonfinite and not self.skips):
             needs = "`skip_nonfinite`" if window.skip_nonfinite else window.method.name
             raise ValueError(
                 f"{needs} needs each micro-gradient, but inside an optax wrapper, or with a loss "
@@ -31,7 +31,7 @@ class Visit:
                 "itself: join its neighbours with `accumax.chain(...)`, and move any other wrapper "
                 "inside, as in `accumax.accumulate(wrapper(optimizer), every)`."
             )
-        self.grads = jax.tree.leaves(grads)
+        self.method, self.grads = window.method, jax.tree.leaves(grads)
 
     def compare(self, sent: Tree) -> None:
         """Notes whether the window has got the very arrays that the step `sent` into `tx`."""
@@ -47,8 +47,6 @@ class Visit:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WholeBatch:
-    state: WindowState
+    state: WindowState  # With no buffer, if the step has summed the gradient in it.
     weight: jax.Array
-    # Whether the step has taken the window's buffer to sum the gradient in.
-    lent: bool = dataclasses.field(metadata={"static": True})
     visit: Visit = dataclasses.field(metadata={"static": True})

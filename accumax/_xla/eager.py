@@ -1,13 +1,16 @@
 """Calling a step outside `jit`."""
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from accumax._trees import Tree, is_traced
+from accumax._xla.graph import equations, inner_programs, jaxpr_of
 
 _PROGRAMS_KEPT = 8
 
@@ -42,16 +45,36 @@ def compiled_when_eager(fn: Callable[..., Tree]) -> Callable[..., Tree]:
             return fn(*args)
         traced: Any
         traced, shapes = jax.make_jaxpr(lambda xs: fn(*rebuild(xs)), return_shape=True)(arrays)
-        run: Any = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
+        run: Any = jax.jit(partial(jax.core.eval_jaxpr, jaxpr_of(traced)))
         operands = list(traced.consts), *arrays
-        if not any(map(is_traced, traced.consts)):
+        inner = _inner_constants(traced)
+        if not any(map(is_traced, [*traced.consts, *inner])):
             lowered = run.lower(*operands)
             # A program's text does not say which Python function a callback calls.
             if "callback" not in (text := lowered.as_text()):
-                key = text, *(getattr(x, "sharding", None) for x in jax.tree.leaves(operands))
-                run = programs[key] = programs.pop(key, None) or lowered.compile()
+                places = (getattr(x, "sharding", None) for x in jax.tree.leaves(operands))
+                key = text, *places, *map(_identity, inner)
+                # The constants are kept too, so that no other array can come to have their ids.
+                run, _ = programs[key] = programs.pop(key, None) or (lowered.compile(), inner)
                 if len(programs) > _PROGRAMS_KEPT:
                     del programs[next(iter(programs))]
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*operands))
 
     return call
+
+
+def _inner_constants(program: Any) -> list[Any]:
+    """The arrays that are compiled into a program, and that its text may leave out."""
+    found = [x.val for x in jaxpr_of(program).outvars if isinstance(x, Literal)]
+    for equation in equations(program):
+        found += [x.val for x in equation.invars if isinstance(x, Literal)]
+        for inner in inner_programs(equation):
+            found += getattr(inner, "consts", ())
+    return found
+
+
+def _identity(constant: Any) -> Any:
+    """A JAX array never changes, but one of NumPy's can."""
+    if isinstance(constant, jax.Array):
+        return id(constant)
+    return hashlib.sha256(np.asarray(constant).tobytes()).digest()

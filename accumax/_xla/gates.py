@@ -1,6 +1,6 @@
 """Conditional work that updates its operands in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from accumax._trees import Tree, cast_like, is_traced
+from accumax._xla.graph import Graph
 from accumax._xla.sharding import typed_like, vary, varying_axes
 from accumax._xla.switch import is_plain
 
@@ -23,15 +24,38 @@ def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = 
     """`body(carry)` if `gate`, else `carry`. Outside `jit`, this is Python's own `if`.
 
     With `loop`, the gate is a one-trip loop. Use that where `body` overwrites large arrays with
-    elementwise results. It cannot be used around a backward pass that adds to refs.
+    elementwise results.
     """
-    leaves, structure = jax.tree.flatten(carry)
+    leaves = jax.tree.leaves(carry)
     loop = loop and not is_plain()
     if loop and gate is True and _is_one_kernel(leaves):
         gate = lax.optimization_barrier(jnp.array(True))  # Hidden, or XLA would remove the loop.
     if not is_traced(gate):
         return typed_like(body(carry), carry) if gate else carry
-    leaves = cast_like(leaves, leaves)  # A weak type would not survive the body.
+    return _gated(_loop if loop else _branch, gate, body, carry)
+
+
+def in_turns(bodies: Iterable[Callable[[Tree], Tree]], carries: Iterable[Tree]) -> list[Tree]:
+    """The turns: each `body(carry)` in a one-trip loop of its own, which waits for the last one's.
+
+    XLA makes the copies that it needs at the start or the end of a computation, and on JAX 0.10 it
+    ignores barriers. Without the loops, the copies of all the bodies would be alive together.
+    """
+    results, marks = [], lax.optimization_barrier(jnp.zeros(2, jnp.int32))
+    for body, carry in zip(bodies, carries, strict=True):
+
+        def turn(both: Tree, body: Callable[[Tree], Tree] = body) -> Tree:
+            return body(both[0]), _unfusable(both[1])
+
+        carry, marks = _gated(partial(_loop, plain_end=True), marks[0] == 0, turn, (carry, marks))
+        results.append(carry)
+    return results
+
+
+def _gated(
+    control: Callable[..., Any], gate: Any, body: Callable[[Tree], Tree], carry: Tree
+) -> Tree:
+    leaves, structure = jax.tree.flatten(cast_like(carry, carry))  # A weak type would not survive.
 
     def flat_body(leaves: list[jax.Array]) -> list[jax.Array]:
         old = jax.tree.unflatten(structure, leaves)
@@ -39,17 +63,17 @@ def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = 
 
     # Under shard_map the carry must already vary wherever the result will.
     while True:
-        traced = jax.make_jaxpr(flat_body)(leaves)
-        axes = [aval.manual_axis_type.varying | varying_axes(gate) for aval in traced.out_avals]
+        graph = Graph.of(flat_body, leaves)
+        axes = [x.aval.manual_axis_type.varying | varying_axes(gate) for x in graph.outputs]
         if axes == [varying_axes(x) for x in leaves]:
             break
         leaves = [vary(x, wanted) for x, wanted in zip(leaves, axes, strict=True)]
 
-    def run(constants: list[Any], leaves: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
-
-    control = _loop if loop else _branch
-    return jax.tree.unflatten(structure, control(run, gate, list(traced.consts), leaves))
+    # What the body closes over becomes an argument, since a custom rule may hold no tracer.
+    closed_over = [x for x, constant in graph.constants.items() if is_traced(constant)]
+    constants = [graph.constants.pop(x) for x in closed_over]
+    graph.inputs = closed_over, graph.inputs[0]
+    return jax.tree.unflatten(structure, control(graph, gate, constants, leaves))
 
 
 def masked(gate: Gate, tree: Tree) -> Tree:
@@ -68,22 +92,23 @@ def _branch(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> 
     return lax.cond(gate, lambda leaves: run(constants, leaves), lambda leaves: leaves, leaves)
 
 
-def _loop(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> Any:
+def _loop(run: Any, gate: Any, constants: Any, leaves: Any, *, plain_end: bool = False) -> Any:
     """The one-trip loop: a `while` that runs once or not at all, in place of a `cond`.
 
     A loop's results must lie where its operands lay. A `cond` promises nothing of the kind, and
     XLA's GPU compiler copies the whole carry at one.
     """
 
-    # The loop ends on a flag, not on a counter. XLA then sees that there is at most one trip, and
-    # does not move work such as weight decay ahead of the loop, where it would always run.
+    # The loop ends on a flag, not on a counter. With `plain_end` that is a constant. XLA then sees
+    # that there is at most one trip, and does not move work ahead of the loop, to be stored there.
     def trip(constants: Any, carry: Any) -> Any:
         _, marks, leaves = carry
+        if plain_end:
+            return jnp.array(False), marks, run(constants, leaves)
         marks = marks if _is_one_kernel(leaves) else _unfusable(marks)
         return marks[0] < 0, marks, run(constants, leaves)
 
-    # A loop has no reverse derivative, so it borrows the branch's. The constants are arguments,
-    # since a custom rule cannot differentiate what it closes over.
+    # A loop has no reverse derivative, so it borrows the branch's.
     @jax.custom_jvp
     def loop(gate: jax.Array, constants: Any, leaves: Any) -> Any:
         start = gate, jnp.stack([gate, gate]).astype(jnp.int32), leaves

@@ -4,21 +4,25 @@ An optimizer's results all read its old arrays. Given them as one expression, XL
 makes a kernel for each, and copies every array that one kernel overwrites while another may still
 read it. So the update is traced once and then computed in passes, with barriers between them. Each
 pass writes one array per leaf, and recomputes the cheap elementwise steps that lead to it. Norms,
-and costly work such as Muon's iteration, are computed once.
+and costly work such as Muon's iteration, are computed once. A GPU has kernels with several results,
+and needs none of this.
 """
 
+import functools
 import itertools
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from accumax._trees import Tree, is_traced, zero_unless
-from accumax._xla.gates import Gate, masked, when
-from accumax._xla.graph import Graph, Operation, Value, is_costly
+from accumax._trees import Tree, is_traced
+from accumax._xla.gates import Gate, in_turns, masked, when
+from accumax._xla.graph import Graph, Operation, Value, is_cheap_branch, is_costly
 from accumax._xla.sharding import barrier, typed_like, zeros_of
+from accumax._xla.stacks import compute_in_stacks
 from accumax._xla.switch import is_plain
 
 # An array up to this size counts as a scalar: it is computed once, and may be copied.
@@ -40,7 +44,14 @@ def overwrite_when(gate: Gate, update: Update, target: Tree, state: Tree) -> tup
     def body(old: Tree) -> Tree:
         if is_plain() or not any(map(is_traced, jax.tree.leaves(old))):
             return typed(*old)
-        return _Passes(Graph(typed, *old), old).run()
+        plain = jax.jit(typed)  # So that both platforms share one trace.
+
+        def in_passes() -> Tree:
+            # Branches end in whole arrays, as those of `apply_if_finite` do. A choice between
+            # their elements fuses with what follows, and needs no memory.
+            return _Passes(Graph.of(plain, *old, unfolds=is_cheap_branch), old).run()
+
+        return lax.platform_dependent(cpu=in_passes, default=lambda: plain(*old))
 
     return when(gate, body, (target, state), loop=True)
 
@@ -53,7 +64,8 @@ def updates_when(
     Returns the updates, the buffer and the state. Unless told to `keep` the buffer, the updates
     leave the gate in its memory, so that a call which does not update touches no temporary.
     """
-    graph = Graph(update, buffer, state)
+    update = jax.jit(update)  # So that it is traced once.
+    graph = Graph.of(update, buffer, state)
     results, structure = jax.tree.flatten_with_path(graph.outputs[0])
     homes = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(buffer))}
     held = jax.tree.leaves(buffer)
@@ -65,8 +77,11 @@ def updates_when(
             slots[i] = len(held)
             held.append(zeros_of(result.aval))
 
+    def as_buffer(held: list[Any]) -> Tree:
+        return jax.tree.unflatten(jax.tree.structure(buffer), held[: len(homes)])
+
     def into_buffer(held: list[Any], state: Tree) -> tuple[Tree, Tree]:
-        updates, state = graph(held[: len(homes)], state)
+        updates, state = update(as_buffer(held), state)
         held, updates = list(held), jax.tree.leaves(updates)
         for i, slot in slots.items():
             held[slot] = updates[i]
@@ -80,8 +95,7 @@ def updates_when(
         held[slots[i]].astype(result.aval.dtype) if i in slots else known[result]
         for i, (_, result) in enumerate(results)
     ]
-    buffer = jax.tree.unflatten(jax.tree.structure(buffer), held[: len(homes)])
-    return masked(gate, jax.tree.unflatten(structure, updates)), buffer, new_state
+    return masked(gate, jax.tree.unflatten(structure, updates)), as_buffer(held), new_state
 
 
 def _fits(result: Any, home: Any) -> bool:
@@ -95,8 +109,7 @@ def _fits(result: Any, home: Any) -> bool:
 
 
 def _reads_input(graph: Graph, value: Value) -> bool:
-    sources = [value, *(x for operation in graph.needed([value]) for x in operation.inputs)]
-    return any(not x.operation and x not in graph.constants for x in sources)
+    return any(not x.operation and x not in graph.constants for x in graph.sources(value))
 
 
 class _Passes:
@@ -109,26 +122,37 @@ class _Passes:
 
     def run(self) -> Tree:
         graph, changed = self.graph, [x for x in self.old if x.operation]
-        _shorten_norms(graph)
+        graph.share_repeats()  # Such as a clip's norm and the step's, which barriers would part.
         leaves, shared = _leaves(graph, [x for x in changed if x.size > _SCALAR])
         # Scalars come first, while the arrays that they are read from still exist.
         scalars = [x for x in changed if x.size <= _SCALAR] + shared
         done: list[Value] = []
         for group in _groups(self._reductions(scalars)):
-            self._wait(done, results := [result for _, result in group])
+            # Their scalars wait too, or XLA would share their broadcasts, and so store them.
+            self._wait(done, results := [result for _, result in group], larger_than=0)
             done = self._compute(results, [])
-        effects = [op for op in graph.operations if op.equation and op.equation.effects]
+        effects = [op for op in graph.operations if op.has_effects]
         done += self._compute(scalars, effects)
-        for group in _groups(leaves):
-            orders = [self._order(results) for results in group]
-            passes = [[x for x in xs if x] for xs in itertools.zip_longest(*orders)]
-            staged = [x for order in orders for x in self._staged(order)]
-            for i, results in enumerate(passes):
-                self._wait(done, list(itertools.chain(*passes[i:])))
-                done = self._compute(results, [])
-            if staged:
-                done = self._move_home(staged, done)
-        return jax.tree.map(self.known.__getitem__, graph.outputs)
+        known, groups = self.known, _groups(compute_in_stacks(graph, leaves, self.known))
+        written = [list(itertools.chain(*group)) for group in groups]
+        olds = [[known[self.old[x]] for x in own] for own in written]
+        bodies = [functools.partial(self._write, group, known) for group in groups]
+        news = [bodies[0](olds[0], done)] if len(groups) == 1 else in_turns(bodies, olds)
+        known.update(zip(itertools.chain(*written), itertools.chain(*news), strict=True))
+        return jax.tree.map(known.__getitem__, graph.outputs)
+
+    def _write(
+        self, group: list[list[Value]], known: dict[Value, Any], olds: list[Any], done: Any = ()
+    ) -> list[jax.Array]:
+        """The results of a group of leaves, from the arrays that they replace."""
+        results = list(itertools.chain(*group))
+        self.known = known | dict(zip((self.old[x] for x in results), olds, strict=True))
+        orders = [self._order(leaf) for leaf in group]
+        passes = [[x for x in xs if x] for xs in itertools.zip_longest(*orders)]
+        for i, wanted in enumerate(passes):
+            self._wait(done, list(itertools.chain(*passes[i:])))
+            done = self._compute(wanted, [])
+        return [self.known[x] for x in results]
 
     def _reductions(self, scalars: list[Value]) -> list[list[Value]]:
         """Each temporary array that `scalars` are reduced from, with its result."""
@@ -146,18 +170,6 @@ class _Passes:
         sources = {x for op in self.graph.needed(targets, self.known) for x in op.outputs}
         return sorted(results, key=lambda x: (x not in sources, x.operation.position))  # type: ignore[union-attr]
 
-    def _staged(self, order: list[Value]) -> list[Value]:
-        """The results that need a temporary, because a later pass reads what they replace."""
-        known = ChainMap({}, self.known)
-        staged = []
-        for i, result in enumerate(order[:-1]):
-            known[result] = None
-            if any(
-                self.old[result] in op.inputs for op in self.graph.needed(order[i + 1 :], known)
-            ):
-                staged.append(result)
-        return staged
-
     def _compute(self, results: list[Value], effects: list[Operation]) -> list[Value]:
         """One pass. Returns what the next one has to wait for."""
         wanted = [*results, *(x for operation in effects for x in operation.inputs)]
@@ -167,40 +179,12 @@ class _Passes:
         self.known |= {x: new[x] for x in (*results, *kept) if x in new}
         return results
 
-    def _wait(self, done: list[Value], remaining: list[Value]) -> None:
+    def _wait(self, done: list[Value], remaining: list[Value], larger_than: int = _SCALAR) -> None:
         """Lets nothing that `remaining` is made from be read before `done` has been written."""
         reads = (x for op in self.graph.needed(remaining, self.known) for x in op.inputs)
-        arrays = (x for x in reads if x.size > _SCALAR and x in self.known)
-        self._fence(list(dict.fromkeys([*done, *arrays])))
-
-    def _fence(self, values: list[Value], *others: jax.Array) -> list[jax.Array]:
-        fenced = barrier([*(self.known[x] for x in values), *others])
-        self.known.update(zip(values, fenced, strict=False))
-        return fenced[len(values) :]
-
-    def _move_home(self, staged: list[Value], done: list[Value]) -> list[Value]:
-        """The early copy: moves results out of their temporaries before the next group begins.
-
-        Left to XLA, all such copies would come last, and every temporary would live until then.
-        The barrier hides that `always` is true, so the copy is not optimised away.
-        """
-        (always,) = self._fence(list(dict.fromkeys([*done, *staged])), jnp.array(True))
-        self.known |= {x: zero_unless(always, self.known[x]) for x in staged}
-        return staged
-
-
-def _shorten_norms(graph: Graph) -> None:
-    """The norm shortcut: computes `Σ(s·x)²` as `s²·Σx²`.
-
-    The mean gradient is a scalar times the buffer. A CPU would write it out just to take its norm.
-    """
-    for operation in graph.operations:
-        if operation.name == "reduce_sum" and not operation.outputs[0].aval.shape:
-            root = graph.root_of(graph.without_zero(operation.inputs[0]))
-            product = root.operation if root and root.aval.dtype == jnp.float32 else None
-            if product and product.name == "mul" and not product.inputs[0].aval.shape:
-                operation.name, operation.inputs = "scaled_norm", product.inputs
-                operation.run = lambda s, x: [s * s * jnp.sum(x * x)]
+        arrays = (x for x in reads if x.size > larger_than and x in self.known)
+        values = list(dict.fromkeys([*done, *(x for x in arrays if x not in self.graph.constants)]))
+        self.known.update(zip(values, barrier(self.known[x] for x in values), strict=True))
 
 
 def _runs_once(operation: Operation) -> bool:

@@ -1,14 +1,13 @@
 """Keeping arrays where they belong on a mesh, under `jit` and under `shard_map`."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accumax._trees import Tree, cast_like, is_number, is_traced
+from accumax._trees import Tree, cast_like, is_number, is_traced, owners
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -28,13 +27,9 @@ def explicit_axes(aval: Any) -> frozenset[str]:
     return frozenset(jax.tree.leaves(tuple(spec)))
 
 
-def has_explicit_axes(aval: Any) -> bool:
-    return bool(explicit_axes(aval))
-
-
 def zeros_of(aval: Any) -> jax.Array:
     """Zeros of a traced type, with its sharding."""
-    sharding = aval.sharding if has_explicit_axes(aval) else None
+    sharding = aval.sharding if explicit_axes(aval) else None
     zeros = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
     return vary(zeros, aval.manual_axis_type.varying)
 
@@ -42,15 +37,17 @@ def zeros_of(aval: Any) -> jax.Array:
 def reshaped(x: jax.Array, shape: tuple[int, ...], respec: Callable[[Any], Any]) -> jax.Array:
     """A reshape that says where an explicit mesh's axes go. JAX cannot tell beside an axis of 1."""
     aval = jax.typeof(x)
-    if not has_explicit_axes(aval):
+    if not explicit_axes(aval):
         return jnp.reshape(x, shape)
     spec = jax.P(*respec(tuple(aval.sharding.spec)))
     return jnp.reshape(x, shape, out_sharding=aval.sharding.update(spec=spec))
 
 
 def place_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """`x`, divided over an explicit mesh as `like` is."""
+    """`x`, in the same kind of memory as `like`, and divided over an explicit mesh as that is."""
     have, want = jax.typeof(x), jax.typeof(like)
+    if have.memory_space != want.memory_space:
+        x = jax.device_put(x, want.memory_space)
     if have.sharding.spec == want.sharding.spec or have.shape != want.shape:
         return x
     return jax.reshard(x, have.sharding.update(spec=want.sharding.spec))
@@ -64,27 +61,23 @@ def typed_like(new: Tree, old: Tree) -> Tree:
 
 
 def shard_like_params(state: Tree, params: Tree) -> Tree:
-    """The tie: makes each array of `state` seem to depend on its parameter.
+    """The false dependency: makes each array of `state` seem to be made from its parameter.
 
     Under `jit` with automatic sharding, fresh zeros would otherwise be replicated on every device.
     """
-    sharded = {
-        path: p
-        for path, p in jax.tree.leaves_with_path(params)
-        if is_traced(p) and is_number(p) and jax.typeof(p).sharding.mesh.auto_axes
-    }
-
-    def tie(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
-        for start in range(len(path) + 1):
-            if (p := sharded.get(path[start:])) is not None and p.shape == x.shape:
-                never = lax.optimization_barrier(jnp.array(False))
-                return jnp.where(never, jnp.isnan(p).astype(x.dtype), x)
-        return x
-
-    return jax.tree.map_with_path(tie, state) if sharded else state
+    leaves, structure = jax.tree.flatten(state)
+    arrays: Any = dict(enumerate(jax.tree.leaves(params)))
+    for i, owner in enumerate(owners(state, params)):
+        x, p = leaves[i], arrays.get(owner)
+        if is_traced(p) and is_number(p) and jax.typeof(p).sharding.mesh.auto_axes:
+            never = lax.optimization_barrier(jnp.array(False))
+            leaves[i] = (
+                jnp.where(never, jnp.isnan(p).astype(x.dtype), x) if p.shape == x.shape else x
+            )
+    return jax.tree.unflatten(structure, leaves)
 
 
-def barrier(values: list[Any]) -> list[Any]:
+def barrier(values: Iterable[Any]) -> list[Any]:
     """`lax.optimization_barrier`, which would otherwise mark all values as varying if one is."""
     values = list(values)
     for axes in {varying_axes(x) for x in values}:
@@ -94,8 +87,8 @@ def barrier(values: list[Any]) -> list[Any]:
     return values
 
 
-def pin_to_trip(params: Tree, index: jax.Array) -> Tree:
-    """The pin: makes parameters on a mesh seem to change with a loop's index.
+def anew_each_trip(params: Tree, index: jax.Array) -> Tree:
+    """The gather in the loop: makes parameters on a mesh seem to change with a loop's index.
 
     XLA would otherwise move their all-gathers out of the loop, and so hold every layer of a sharded
     model whole on every device.
@@ -103,55 +96,5 @@ def pin_to_trip(params: Tree, index: jax.Array) -> Tree:
     leaves, structure = jax.tree.flatten(params)
     if all(jax.typeof(x).sharding.mesh.size <= 1 for x in leaves):
         return params
-    pinned = [lax.optimization_barrier((x, vary(index, varying_axes(x))))[0] for x in leaves]
-    return jax.tree.unflatten(structure, pinned)
-
-
-# On JAX 0.10, a `shard_map` over some explicit axes gathers arrays that the others divide.
-KEEPS_OTHER_AXES = jax.__version_info__ >= (0, 11)
-# Before JAX 0.12.2, collectives cannot be compiled in a program that changes its mesh.
-CAN_CHANGE_MESH = jax.__version_info__ >= (0, 12, 2)
-
-
-def on_each_device(
-    fn: Callable[..., Tree], axes: tuple[str, ...], batch: Tree, places: Tree, others: Tree
-) -> Tree:
-    """`fn(names, batch, others)` under a `shard_map` over `axes`, which divide `batch` at `places`.
-
-    Inside it, a loss could no longer name `axes` in a sharding, as an embedding must. So where JAX
-    allows, each axis is first split in two: a new one for the `shard_map`, and one of size 1 under
-    the old name.
-    """
-    mesh = jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh
-
-    def mapped(mesh: Any, names: tuple[str, ...]) -> Any:
-        specs = jax.tree.map(lambda place: jax.P(*[None] * place, names), places), jax.P()
-        return jax.shard_map(
-            partial(fn, names), mesh=mesh, in_specs=specs, out_specs=jax.P(), axis_names=set(names)
-        )
-
-    if not CAN_CHANGE_MESH:
-        return mapped(mesh, axes)(batch, others)
-    names = tuple(f"{axis}_replicas" for axis in axes)
-    layout: list[tuple[Any, ...]] = []
-    for size, name, kind in zip(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, strict=True):
-        layout += (
-            [(size, f"{name}_replicas", kind), (1, name, kind)]
-            if name in axes
-            else [(size, name, kind)]
-        )
-    split = jax.sharding.AbstractMesh(
-        *zip(*layout, strict=True), abstract_device=mesh.abstract_device
-    )  # type: ignore[misc]
-
-    def moved(x: jax.Array, to: Any, place: int | None = None) -> jax.Array:
-        parts = (jax.tree.leaves(part) for part in jax.typeof(x).sharding.spec)
-        spec = [tuple(axis for axis in part if axis not in axes) for part in parts]
-        if place is not None:
-            spec[place] = (*names, *axes)
-        return jax.reshard(x, jax.NamedSharding(to, jax.P(*spec)))
-
-    with jax.sharding.use_abstract_mesh(split):
-        batch = jax.tree.map(lambda x, place: moved(x, split, place), batch, places)
-        result = mapped(split, names)(batch, jax.tree.map(lambda x: moved(x, split), others))
-    return jax.tree.map(lambda x: moved(x, mesh), result)
+    fresh = [lax.optimization_barrier((x, vary(index, varying_axes(x))))[0] for x in leaves]
+    return jax.tree.unflatten(structure, fresh)

@@ -1,141 +1,123 @@
-"""What a traced loss or optimizer does across devices."""
+"""What a traced loss or optimizer does across the devices of a user's `shard_map`."""
 
+import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from accumax._trees import Tree
-from accumax._xla.graph import Graph, Operation
-from accumax._xla.jaxprs import Marks, equations, inner_jaxprs, name_of, propagate, union
-from accumax._xla.sharding import explicit_axes, vary, varying_axes
+from accumax._xla.graph import Graph, Operation, Value, inner_programs, is_cheap_branch
+from accumax._xla.sharding import vary, varying_axes
+from accumax._xla.uniform import ELEMENTWISE, alike, run_uniform
 
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
-_COMPLETIONS = {
-    "reduce_sum": lax.psum,
-    "dot_general": lax.psum,
-    "reduce_max": lax.pmax,
-    "reduce_or": lax.pmax,
-    "reduce_min": lax.pmin,
-    "reduce_and": lax.pmin,
+_REDUCTIONS: dict[str, tuple[Any, Any]] = {
+    "reduce_sum": (jnp.sum, lax.psum),
+    "reduce_max": (jnp.max, lax.pmax),
+    "reduce_min": (jnp.min, lax.pmin),
+    "reduce_or": (jnp.max, lax.pmax),
+    "reduce_and": (jnp.min, lax.pmin),
 }
-_MIXING = ("reduce_", "arg", "cum", "dot_", "conv_", "sort", "top_k", "scan", "while", "cond")
 
 
-def _is_collective(equation: JaxprEqn, axes: Collection[str]) -> bool:
+def _is_collective(equation: Any, axes: Collection[str]) -> bool:
     named = equation.params.get("axes", equation.params.get("axis_name"))
-    return name_of(equation).startswith(_COLLECTIVES) and any(
+    return equation.primitive.name.startswith(_COLLECTIVES) and any(
         axis in axes for axis in jax.tree.leaves(named)
     )
 
 
-def collectives(
-    fn: Callable[..., Tree], params: Tree, data: Tree, axes: Collection[str]
-) -> set[str]:
-    """What `fn(params, data)` exchanges over `axes`: "parameters", "data", both or neither."""
-    jaxpr, found = jax.make_jaxpr(fn)(params, data).jaxpr, set()
-
-    def rule(equation: JaxprEqn, marks: list[Marks]) -> None:
-        if _is_collective(equation, axes):
-            found.add("data" if union(marks) else "parameters")
-
-    count = len(jax.tree.leaves(params))
-    propagate(jaxpr, [int(i >= count) for i in range(len(jaxpr.invars))], rule)
+def collectives(graph: Graph, data: Collection[Value], axes: Collection[str]) -> set[str]:
+    """What a loss exchanges over `axes`: "data", if it is made from `data`, or "parameters"."""
+    data, found = set(data), set()
+    for operation in graph.operations:
+        reads = [x in data for x in operation.inputs]
+        if operation.equation and _is_collective(operation.equation, axes):
+            found.add("data" if any(reads) else "parameters")
+        for inner in map(Graph, inner_programs(operation.equation)):
+            # From the end, since a branch has its index in front.
+            pairs = zip(reversed(inner.inputs), reversed(reads), strict=False)
+            found |= collectives(inner, [x for x, read in pairs if read], axes)
+        data.update(operation.outputs if any(reads) else ())
     return found
 
 
-def over_whole_arrays(update: Callable[..., Tree], axes: Collection[str]) -> Callable[..., Tree]:
-    """`update` for shards under `shard_map`: each norm in it is taken over all of them.
+def over_whole_arrays(update: Callable[..., Tree], axes: frozenset[str]) -> Callable[..., Tree]:
+    """`update` for arrays of which each device along `axes` holds a shard.
 
-    An optimizer knows nothing of the mesh, so its clip would see one shard's norm. One that holds
-    collectives of its own does know, and is left as it is.
+    An optimizer knows nothing of the mesh, so its clip would see one shard's norm. Here it is
+    traced at the whole arrays' size, and each operation is then done on the shards, or refused. One
+    that holds collectives of its own does know, and is left as it is. `update` returns the
+    successor of its first argument.
     """
 
-    def completed(*args: Tree) -> Tree:
-        graph = Graph(update, *args, unfold_rules=True)
-        if not any(op.equation and _is_collective(op.equation, axes) for op in graph.operations):
-            for operation in graph.operations:
-                _retype(operation)
-                _complete(operation, graph, axes)
-        return graph(*args)
+    def whole(x: jax.Array, axis: int) -> Any:
+        aval, over = jax.typeof(x), varying_axes(x) & axes
+        shape = list(aval.shape)
+        if shape:
+            shape[min(axis, aval.ndim - 1)] *= math.prod(map(lax.axis_size, over))
+        return vary(jnp.zeros(shape, aval.dtype), varying_axes(x) - axes) if over else x
 
-    return completed
-
-
-def _retype(operation: Operation) -> None:
-    """Lets each operand vary only as far as it must.
-
-    The trace took a norm to differ between replicas, and with it every leaf that the norm scales.
-    """
-    run, equation = operation.run, operation.equation
-
-    def retyped(*operands: Any) -> Any:
-        if equation and inner_jaxprs(equation):  # Its inner program is typed already.
-            wanted = [x.aval.manual_axis_type.varying for x in operation.inputs]
-        else:
-            wanted = [frozenset().union(*map(varying_axes, operands))] * len(operands)
-        return run(*map(vary, operands, wanted))
-
-    operation.run = (lambda *operands: operands) if operation.name == "pvary" else retyped
-
-
-def _complete(operation: Operation, graph: Graph, axes: Collection[str]) -> None:
-    if not operation.name.startswith(_MIXING):
-        return
-    local, result = operation.run, operation.outputs[0]
-
-    def completed(*operands: Any) -> Any:
-        shards = [x for x in operands if jnp.ndim(x) and varying_axes(x) & set(axes)]
-        if not shards:
-            return local(*operands)
-        if operation.name not in _COMPLETIONS or result.aval.shape:
-            raise ValueError(
-                f"The optimizer mixes the elements of a parameter (by `{operation.name}`), as Muon "
-                "and Adafactor do, but under `shard_map` it would see one shard. Shard the "
-                "parameters under plain `jax.jit` instead, and leave `axis_name` out."
-            )
-        is_mean = any(
-            op.name == "div"
-            and op.inputs[0] is result
-            and _equals(graph, op.inputs[1], shards[0].size)
-            for op in graph.operations[operation.position :]
+    def traced(args: Tree, axis: int) -> Graph:
+        wholes = jax.tree.map(lambda x: whole(x, axis), args)
+        return Graph.of(
+            update, *wholes, unfolds=lambda e: is_cheap_branch(e) or e.primitive.name != "cond"
         )
-        combine: Any = lax.pmean if is_mean else _COMPLETIONS[operation.name]
-        return [
-            combine(local(*operands)[0], tuple(a for a in axes if a in varying_axes(shards[0])))
-        ]
 
-    operation.run = completed
+    def run(*args: Tree) -> Tree:
+        graph = traced(args, 0)
+        if collectives(graph, (), axes):
+            return update(*args)
+        known = graph.known(*args)
+        for operation in graph.operations:
+            operands = [known[x] for x in operation.inputs]
+            results = _on_shards(operation, operands, axes)
+            known.update(zip(operation.outputs, results, strict=True))
+        # A shard does not say along which axis it was cut, so that must make no difference.
+        for axis in range(1, max(map(jnp.ndim, jax.tree.leaves(args)))):
+            if _numbers(traced(args, axis)) != _numbers(graph):
+                _refuse("reads the shape of a parameter")
+        return jax.tree.map(
+            lambda x, old: jnp.broadcast_to(known[x], old.shape), graph.outputs, args[0]
+        )
 
-
-def _equals(graph: Graph, value: Any, number: int) -> bool:
-    while value.operation and value.operation.name in ("pvary", "convert_element_type"):
-        value = value.operation.inputs[0]
-    return graph.is_literal(value, number)
-
-
-def mixes_examples(jaxpr: Jaxpr, axes: frozenset[str]) -> bool:
-    """Whether examples on different devices of an explicit mesh meet in anything but a scalar."""
-    for equation in equations(jaxpr):
-        divided = [x for x in equation.invars if explicit_axes(x.aval) & axes]
-        if divided and not inner_jaxprs(equation):
-            shapes = [getattr(x.aval, "shape", ()) for x in equation.outvars]
-            gathers = any(
-                shape and not explicit_axes(x.aval) & axes
-                for x, shape in zip(equation.outvars, shapes, strict=True)
-            )
-            unbatched = name_of(equation) == "dot_general" and not any(
-                equation.params["dimension_numbers"][1]
-            )
-            if gathers or (unbatched and len(divided) == 2 and any(shapes)):
-                return True
-    return False
+    return run
 
 
-def literals(jaxpr: Jaxpr) -> list[float]:
-    """The floating-point numbers that are written into a program."""
-    atoms = (x for equation in equations(jaxpr) for x in equation.invars if isinstance(x, Literal))
-    return [float(x.val) for x in atoms if x.aval.dtype.kind in "fV" and x.val == x.val]  # type: ignore[attr-defined]
+def _numbers(graph: Graph) -> list[Any]:
+    literals = (graph.literal(x) for x in graph.constants)
+    return [*(op.name for op in graph.operations), *(np.asarray(x).tobytes() for x in literals)]
+
+
+def _on_shards(operation: Operation, operands: list[Any], axes: frozenset[str]) -> Any:
+    """An array is held as its shard, as itself, or as a scalar if all its entries are the same."""
+    name, inputs, size = operation.name, operation.inputs, operation.outputs[0].size
+    arrays = [x for x in operands if jnp.ndim(x)]
+    shards = [x for x in arrays if varying_axes(x) & axes]
+    if not shards or name in ("optimization_barrier", "pvary"):
+        return run_uniform(operation, operands)
+    if name == "reshape" and operation.params["dimensions"] is None:
+        return operands  # Only elementwise work and whole reductions can follow.
+    if name in ELEMENTWISE:
+        if len({(x.shape, varying_axes(x) & axes) for x in arrays}) > 1:
+            _refuse("draws random numbers, or joins a parameter to an array that is not sharded so")
+        return operation.run(*alike([jnp.broadcast_to(x, shards[0].shape) for x in operands]))
+    if name == "dot_general" and all(len(x.shape) == 1 for x in inputs) and size == 1:
+        dtype = operation.outputs[0].aval.dtype
+        name, shards = "reduce_sum", [jnp.multiply(*(x.astype(dtype) for x in operands))]
+    if name not in _REDUCTIONS or operation.outputs[0].shape:
+        _refuse(f"mixes the elements of a parameter (by `{name}`), as Muon and Adafactor do")
+    local, across = _REDUCTIONS[name]
+    result = across(local(shards[0]), tuple(sorted(varying_axes(shards[0]) & axes)))
+    return [result.astype(operation.outputs[0].aval.dtype)]
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ValueError(
+        f"The optimizer {cause}, but under `shard_map` it would see one shard. Call the step under "
+        "plain `jax.jit` instead, where the optimizer sees whole arrays."
+    )

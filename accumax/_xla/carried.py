@@ -1,0 +1,189 @@
+"""The carried sum: adding each part of a gradient as soon as the backward pass has made it.
+
+Without it, a scan over layers stacks a whole gradient before anything is added. Here the scan
+carries the sum, and adds each layer's slice in place. The backward pass is `jax.grad`'s own, and
+only the addition moves into it, as `plan.py` lays out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from accumax._trees import Tree, is_inexact
+from accumax._xla.addition import Addition
+from accumax._xla.graph import Graph, Operation, Value
+from accumax._xla.plan import Place, Plan, scan_counts
+from accumax._xla.sharding import explicit_axes, reshaped
+from accumax._xla.switch import is_plain
+
+Sums = dict[int, jax.Array]
+
+
+def add_gradient(buffer: Tree, gradient: Callable[[], Tree], add: Addition) -> Tree:
+    """`buffer` with `gradient()` added, which is never held whole where that can be helped."""
+    if is_plain():
+        return jax.tree.map(lambda b, g: add(b, g) if is_inexact(g) else b, buffer, gradient())
+    structure: Any
+    totals, structure = jax.tree.flatten(buffer)
+    plan = planned(Graph.of(gradient), buffer)
+    _, sums = _Run(plan, add, {}, dict(enumerate(totals)))(plan.graph.known())
+    return structure.unflatten(sums[i] for i in range(len(totals)))
+
+
+def planned(graph: Graph, buffer: Tree) -> Plan:
+    structure: Any
+    totals, structure = jax.tree.flatten(buffer)
+    plan = Plan(graph)
+    for i, (total, x) in enumerate(
+        zip(totals, structure.flatten_up_to(graph.outputs), strict=True)
+    ):
+        plan.send(x, Place.whole(i, jax.typeof(total), x.aval.dtype))
+    return plan
+
+
+class _Run:
+    """One run of a plan's graph. `trips` has the trip's number for each scan around it."""
+
+    def __init__(self, plan: Plan, add: Addition, trips: dict[Operation, Any], sums: Sums) -> None:
+        self.plan, self.add, self.trips, self.sums = plan, add, trips, dict(sums)
+
+    def __call__(self, known: dict[Value, Any]) -> tuple[list[Any], Sums]:
+        """The graph's results, with `None` for those that are gone, and the sums."""
+        plan, graph = self.plan, self.plan.graph
+        products = (op for op in graph.operations if op.name == "dot_general")
+        shared = {x for product in products for x in product.inputs if graph.uses[x] > 1}
+        self._add_parts(known)
+        for operation in graph.operations:
+            operands = [known.get(x) for x in operation.inputs]
+            if operation in plan.writes:
+                self._write(operation, operands)
+                continue
+            if not plan.gone.intersection(operation.outputs):
+                results = operation.run(*operands)
+            elif operation in plan.inner:
+                inside = self._scan if operation.name == "scan" else self._branch
+                results = inside(operation, operands)
+            else:
+                continue
+            new = zip(operation.outputs, results, strict=True)
+            made = {x: _stored(result) if x in shared else result for x, result in new}
+            self._add_parts(made)
+            known |= made
+        return [known.get(x) for x in jax.tree.leaves(graph.outputs)], self.sums
+
+    def _add_parts(self, made: dict[Value, Any]) -> None:
+        for value, part in made.items():
+            for place in () if value in self.plan.gone else self.plan.parts.get(value, ()):
+                self._add(part, place)
+
+    def _add(self, part: jax.Array, place: Place) -> None:
+        total = self.sums[place.leaf]
+        seen, part = total.reshape(place.total.shape), _laid_out(jnp.asarray(part), place)
+        if part.shape == seen.shape:
+            self.sums[place.leaf] = self.add(seen, part).reshape(total.shape)
+            return
+        starts: list[Any] = [0] * seen.ndim
+        for axis, distance in place.offsets:
+            starts[axis] += self.trips[distance] if isinstance(distance, Operation) else distance
+        starts = [jnp.asarray(start, jnp.int32) for start in starts]
+        block = lax.dynamic_slice(seen, starts, part.shape, allow_negative_indices=False)
+        seen = lax.dynamic_update_slice(
+            seen, self.add(block, part), starts, allow_negative_indices=False
+        )
+        self.sums[place.leaf] = seen.reshape(total.shape)
+
+    def _write(self, operation: Operation, operands: list[Any]) -> None:
+        place, result, params = self.plan.writes[operation], operation.outputs[0], operation.params
+        if operation.name == "dynamic_update_slice":
+            _, part, *starts = operands
+            for axis, start in enumerate(starts):
+                if room := result.shape[axis] - part.shape[axis]:
+                    # A start outside the array is moved into it, as the slice itself does.
+                    start = jnp.minimum(jnp.maximum(start, 0).astype(jnp.uint32), room)
+                    place = place.moved(axis, start.astype(jnp.int32))
+            return self._add(part, place)
+        _, indices, rows = operands
+        avals = place.total, *(x.aval for x in operation.inputs)
+        if not place.is_whole(result) or any(map(explicit_axes, avals)):
+            zeros = jnp.zeros_like(rows, shape=result.shape)
+            zeros = (
+                jax.reshard(zeros, result.aval.sharding) if explicit_axes(result.aval) else zeros
+            )
+            return self._add(operation.run(zeros, indices, rows)[0], place)
+        total = self.sums[place.leaf]
+        options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+        rows = self.add.term(rows).astype(total.dtype)
+        self.sums[place.leaf] = lax.scatter_add(
+            total.reshape(result.shape), indices, rows, params["dimension_numbers"], **options
+        ).reshape(total.shape)
+
+    def _inside(self, plan: Plan, operands: list[Any], sums: Sums, trips: Any) -> Any:
+        known = plan.graph.constants | dict(zip(plan.graph.inputs, operands, strict=True))
+        return _Run(plan, self.add, self.trips | trips, sums)(known)
+
+    def _own_sums(self, operation: Operation) -> Sums:
+        plans = self.plan.inner[operation]
+        return {i: self.sums[i] for plan in plans for i in plan.leaves}
+
+    def _wanted(self, operation: Operation, results: list[Any]) -> list[Any]:
+        pairs = zip(operation.outputs, results, strict=False)
+        return [None if x in self.plan.gone else result for x, result in pairs]
+
+    def _scan(self, scan: Operation, operands: list[Any]) -> list[Any]:
+        (body,) = self.plan.inner[scan]
+        constants, carries = scan_counts(scan, body.graph)
+
+        def trip(carry: Any, sliced: Any) -> Any:
+            (old, sums), (number, xs) = carry, sliced
+            inputs = [*operands[:constants], *old, *xs]
+            results, sums = self._inside(body, inputs, sums, {scan: number})
+            results = self._wanted(scan, results)
+            return (results[:carries], sums), results[carries:]
+
+        start = self._wanted(scan, operands[constants:][:carries]), self._own_sums(scan)
+        xs = jnp.arange(scan.params["length"], dtype=jnp.int32), operands[constants + carries :]
+        options = {name: scan.params[name] for name in ("reverse", "unroll")}
+        (last, sums), stacked = lax.scan(trip, start, xs, **options)
+        self.sums |= sums
+        return [*last, *stacked]
+
+    def _branch(self, branch: Operation, operands: list[Any]) -> list[Any]:
+        def case(plan: Plan) -> Callable[[Sums], Any]:
+            def run(sums: Sums) -> Any:
+                results, sums = self._inside(plan, operands[1:], sums, {})
+                return self._wanted(branch, results), sums
+
+            return run
+
+        cases = [case(plan) for plan in self.plan.inner[branch]]
+        results, sums = lax.switch(operands[0], cases, self._own_sums(branch))
+        self.sums |= sums
+        return results
+
+
+def _laid_out(part: jax.Array, place: Place) -> jax.Array:
+    """`part` with the sum's axes, in their order."""
+    if place.axes == tuple(range(place.total.ndim)):
+        return part
+    own = {axis: i for i, axis in enumerate(place.axes) if axis is not None}
+    order = [own[axis] for axis in sorted(own)]
+    order += [i for i in range(part.ndim) if i not in order]
+    spec, axes = jax.typeof(part).sharding.spec, range(place.total.ndim)
+    shape = tuple(part.shape[own[axis]] if axis in own else 1 for axis in axes)
+    specs = [spec[own[axis]] if axis in own else None for axis in axes]
+    return reshaped(part.transpose(order), shape, lambda _: specs)
+
+
+@jax.jit
+def _stored(x: jax.Array) -> jax.Array:
+    """The stored operand: all readers of a product's operand get the array that the product gets.
+
+    A product needs its operand in memory anyway, but a CPU computes it anew for each other reader.
+    A weight's gradient often needs the cotangent transposed, and a kernel that computes it while
+    transposing reads all of its sources across their rows, far slower than a plain transpose.
+    A GPU fuses work into a product, and has kernels with several results.
+    """
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
