@@ -102,7 +102,7 @@ def zero_unless(condition: jax.Array, tree: Tree) -> Tree:
 
 def all_finite(tree: Tree) -> jax.Array:
     # A sum keeps NaN and infinity. With `isfinite(x).all()`, XLA would store a byte per element.
-    checks = [jnp.isfinite(jnp.sum(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    checks = [jnp.isfinite(jnp.sum(widened(x))) for x in jax.tree.leaves(tree) if is_inexact(x)]
     return jnp.array(checks).all()
 
 
@@ -126,3 +126,16 @@ def owners(tree: Tree, params: Tree) -> list[int | None]:
         next((numbers[path[n:]] for n in range(len(path) + 1) if path[n:] in numbers), None)
         for path, _ in jax.tree.leaves_with_path(tree)
     ]
+
+
+def pruned(params: Tree, like: Tree) -> Tree:
+    """`params` without the leaves that are `None` in `like`, such as a whole Equinox model's."""
+    if params is None or not any(x is None for x in jax.tree.leaves(like, is_leaf=is_absent)):
+        return params
+    if isinstance(params, optax.LookaheadParams):
+        return optax.LookaheadParams(*(pruned(part, like) for part in params))
+    return jax.tree.map(lambda x, p: None if x is None else p, like, params, is_leaf=is_absent)
+
+
+def has_halves(tree: Tree) -> bool:
+    return any(is_inexact(x) and dtype_of(x).itemsize < 4 for x in jax.tree.leaves(tree))

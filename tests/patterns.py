@@ -13,7 +13,7 @@ import accumax
 SIZE = 512
 
 
-def _long_scan(body, start, xs):
+def long_scan(body, start, xs):
     """The results of a scan that runs for long enough to be worth optimising, in the tests too."""
     options = {"xla_backend_optimization_level": 2}
     return jax.jit(lambda *args: jax.lax.scan(body, *args)[1], compiler_options=options)(start, xs)
@@ -59,12 +59,26 @@ def update_errors(pattern, windows, k=4, before=(), **adam):
         return (state, plain_state), (jnp.linalg.norm(found - wanted), jnp.linalg.norm(wanted))
 
     zeros = jnp.zeros(SIZE)
-    return _long_scan(window, (tx.init(zeros), plain.init(zeros)), jnp.arange(windows))
+    return long_scan(window, (tx.init(zeros), plain.init(zeros)), jnp.arange(windows))
 
 
 def mean_error(*args, **kwargs):
     errors, norms = update_errors(*args, **kwargs)
     return float(errors.sum() / norms.sum())
+
+
+def worst_error(plain, gradient, steps):
+    """The largest relative error of an update of `pack_moments(plain)`, on `gradient(t, noise)`."""
+    tx, zeros = accumax.pack_moments(plain), jnp.zeros(SIZE)
+
+    def step(states, t):
+        grads = gradient(t, _noise(jax.random.fold_in(jax.random.key(0), t)))
+        (found, state), (wanted, plain_state) = (
+            x.update(grads, s, zeros) for x, s in zip((tx, plain), states, strict=True)
+        )
+        return (state, plain_state), jnp.linalg.norm(found - wanted) / jnp.linalg.norm(wanted)
+
+    return float(long_scan(step, (tx.init(zeros), plain.init(zeros)), jnp.arange(steps)).max())
 
 
 SECOND_MOMENTS = ("square_of_mean", "mean_of_squares", "sum_of_squares")
@@ -99,7 +113,7 @@ def language_model_errors(k, steps, width, layers, clip=None):
 
     start = params, plain.init(params), {name: tx.init(params) for name, tx in txs.items()}
     batches = text[starts + np.arange(65)].astype(np.int32)
-    return dict(zip(txs, _long_scan(window, start, batches).mean(0).tolist(), strict=True))
+    return dict(zip(txs, long_scan(window, start, batches).mean(0).tolist(), strict=True))
 
 
 def pipeline_error(plain, steps):

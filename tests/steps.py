@@ -40,6 +40,12 @@ def _matrices(params):
     return jax.tree.map_with_path(axes, params)
 
 
+def stored(plain, k, bits):
+    """`plain` for bfloat16 parameters, with `bits` for a weight and as many for its moments."""
+    inner = accumax.master_weights(accumax.pack_moments(plain, bits), bits)
+    return accumax.accumulate(inner, k, accumulator_dtype=None if bits == 32 else jnp.bfloat16)
+
+
 def _packed(plain):
     return lambda k: accumax.accumulate(accumax.pack_moments(plain), k), plain
 
@@ -65,6 +71,12 @@ METHODS = {
     ),
     "accumulate(muon)": (lambda k: accumax.accumulate(MUON, k), MUON),
 }
+# For bfloat16 parameters.
+STORAGE = {
+    "master_weights, packed": (lambda k: stored(ADAMW, k, 32), ADAMW),
+    "compact": (lambda k: accumax.compact(ADAMW, k), ADAMW),
+    "all three at 16 bits": (lambda k: stored(ADAMW, k, 16), ADAMW),
+}
 
 
 def applying(tx, gradient=lambda params, grads: grads):
@@ -79,7 +91,7 @@ def applying(tx, gradient=lambda params, grads: grads):
 
 def build(interface, method, loss, k, size, **options):
     """A step on micro-batches of `size`, its transformation, and how many a call takes."""
-    make, plain = METHODS[method]
+    make, plain = (METHODS | STORAGE)[method]
     tx = {"MultiSteps": optax.MultiSteps(plain, k)}.get(interface) or make(k)
     if interface == "microbatch":
         mean = optax.microbatching.AccumulationType.MEAN

@@ -14,6 +14,7 @@ from steps import (
     STACKED,
     at_precision,
     bytes_per_parameter,
+    compiled_step,
     coupled_bytes,
     sharded_step,
 )
@@ -36,6 +37,30 @@ def test_the_headline_step(compiler, precision, on_cpu, on_h100):
         pytest.skip("This XLA widens all bfloat16 layers ahead of their loop.")
     used = bytes_per_parameter(*at_precision(compiler, precision, "gated_adamw"))
     assert used <= (on_cpu if compiler == "cpu" else on_h100)
+
+
+@compilers
+@pytest.mark.parametrize(
+    ("method", "on_cpu", "on_h100"),
+    [
+        ("master_weights, packed", 13.8, 13.0),
+        ("compact", 9.8, 8.8),
+        ("all three at 16 bits", 7.8, 6.8),
+    ],
+)
+@pytest.mark.exhaustive
+def test_bfloat16_storage(compiler, method, on_cpu, on_h100):
+    used = bytes_per_parameter(*at_precision(compiler, "bfloat16", method))
+    assert used <= (on_cpu if compiler == "cpu" else on_h100)
+
+
+@pytest.mark.parametrize("compiler", [H100])
+def test_weights_make_no_host_wait_at_each_micro_batch(compiler):
+    args = at_precision(compiler, "bfloat16", "compact", "weighted", layers=2)
+    lines = compiled_step(*args).as_text().splitlines()
+    assert not any(" conditional(" in line for line in lines)
+    # The one loop of unknown length is the window's close.
+    assert sum(" while(" in line and "known_trip_count" not in line for line in lines) == 1
 
 
 @compilers

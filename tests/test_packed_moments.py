@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from patterns import PATTERNS, language_model_errors, mean_error, pipeline_error
+from patterns import PATTERNS, language_model_errors, mean_error, pipeline_error, worst_error
 from support import assert_same_path, big_batch, fused, make_batch, make_params, streaming
 
 import accumax
@@ -191,3 +191,24 @@ def test_packing_around_an_accumulator_is_refused():
     for inner in (accumax.accumulate(optax.adam(1.0), 2), optax.MultiSteps(optax.adam(1.0), 2)):
         with pytest.raises(ValueError, match=r"accumulate\(accumax.pack_moments"):
             accumax.pack_moments(inner).init(0.0)
+
+
+@pytest.mark.parametrize(
+    ("plain", "gradient"),
+    [
+        (optax.yogi(1.0), lambda t, noise: 1e-6 * (0.3 + noise)),
+        (
+            optax.inject_hyperparams(optax.adam)(1.0),
+            lambda t, noise: noise * jnp.where(t % 300 == 20, 1e6, 1),
+        ),
+    ],
+    ids=["yogi on small gradients", "spikes"],
+)
+def test_ratios_far_from_adams_usual(plain, gradient):
+    assert worst_error(plain, gradient, 600) < 0.01
+
+
+def test_long_momentum_on_sparse_gradients():
+    """With β₁² above β₂ the ratio has no bound. docs/mathematics.md states this error."""
+    plain = optax.adam(1.0, 0.99, 0.9)
+    assert worst_error(plain, lambda t, noise: noise * (t % 100 == 0), 600) < 0.025

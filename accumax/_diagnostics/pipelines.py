@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from accumax._methods.master import is_master, to_float32
 from accumax._trees import Tree, find, is_inexact, scaled, widened
 from accumax._window import neighbours
 from accumax._window.state import WindowState
@@ -53,9 +54,16 @@ class Pipelines:
         self, tx: Any, plain: Any, params: Tree, gradient: Tree, every: int | None
     ) -> None:
         self.params, self.gradient, self.every = params, gradient, every
-        self.first = tx.init(params), plain.init(params)
+        state = tx.init(params)
+        # Master weights are to equal the plain pipeline on float32 ones.
+        self.has_master = is_master(state)
+        self.first = state, plain.init(self.weights(params, state))
         self.updates = [jax.jit(optax.with_extra_args_support(x).update) for x in (tx, plain)]
         self.k = self.length(self.first[0])
+
+    def weights(self, params: Tree, state: Tree) -> Tree:
+        """The parameters as the plain pipeline is to see them."""
+        return to_float32(params, state) if self.has_master else params
 
     def feed(self, which: int, grads: Tree, state: Tree, params: Tree, **extras: Any) -> Any:
         if find(state, optax.contrib.SAMState):
@@ -85,19 +93,25 @@ class Pipelines:
             micros = source(params, window, self.length(state) if window else self.k)
             total, moved = sum(weight for *_, weight in micros), np.zeros(())
             mean = optax.tree.zeros_like(widened(micros[0][:2]))
+            before, after = self.weights(params, state), params
             for i, (loss, grads, weight) in enumerate(micros, 1):
                 takes_weights = weighted and find(state, WindowState)
                 weights = {"weight": weight, "total_weight": total} if takes_weights else {}
                 updates, state = self.feed(0, grads, state, params, value=loss, **weights)
-                moved = moved + flat(updates)
+                moved, after = moved + flat(updates), jax.tree.map(_moved, after, updates)
                 result.strays |= i < len(micros) and bool(flat(updates).any())
                 if weight:
                     mean = optax.tree.add(mean, scaled(weight / total, widened((loss, grads))))
-            loss, grads = optax.tree.cast_like(mean, micros[0][:2])
-            updates, plain_state = self.feed(1, grads, plain_state, params, value=loss)
+            if self.has_master:
+                moved = flat(self.weights(after, state)) - flat(before)
+            else:
+                mean = optax.tree.cast_like(mean, micros[0][:2])
+            updates, plain_state = self.feed(1, mean[1], plain_state, before, value=mean[0])
             result.found.append(moved)
             result.wanted.append(flat(updates))
-            if moving and window < 2:
+            if self.has_master:  # Its low bits belong to the parameters that it has made.
+                params = after
+            elif moving and window < 2:
                 params = jax.tree.map(_moved, params, updates)
             state, plain_state = _jumped((state, plain_state), jump)
         return result

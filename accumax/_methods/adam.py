@@ -10,7 +10,7 @@ import optax
 from accumax._methods import format_1
 from accumax._methods.estimators import Estimated, scale_by_estimated_adam
 from accumax._methods.exact import Exact
-from accumax._methods.packed import packed
+from accumax._methods.packed import is_steady, packed
 from accumax._trees import Scalar, Tree
 from accumax._window.method import Method
 from accumax._window.refusals import Every, check_decay
@@ -134,7 +134,7 @@ def gated_adamw(
     method: Method
     if second_moment == "square_of_mean":
         adam = optax.scale_by_adam(b1, b2, eps, eps_root, nesterov=nesterov)
-        optimizer = packed(optax.chain(adam, *tail), known_adam=True)
+        optimizer = packed(optax.chain(adam, *tail), 32, is_steady(b1, b2))
         method = PackedAdam(name=name, optimizer=optimizer, b1=b1, b2=b2)
     elif second_moment in ("mean_of_squares", "sum_of_squares"):
         name += f"(second_moment={second_moment!r})"

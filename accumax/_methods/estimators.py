@@ -62,8 +62,9 @@ class Estimated(Gated):
     def add(self, buffer: Tree, grads: Tree, add: Addition, call: Call) -> Tree:
         return _added(buffer, grads, add, dataclasses.replace(add, factor=add.factor**self.power))
 
-    def reweigh(self, buffer: Tree, grads: Tree, old: Any, new: Any, call: Call) -> Tree:
-        return _added(buffer, grads, *(Addition(new**p - old**p) for p in (1, self.power)))
+    def reweigh(self, buffer: Tree, grads: Tree, old: Any, add: Addition, call: Call) -> Tree:
+        changes = (add.factor**p - old**p for p in (1, self.power))
+        return _added(buffer, grads, *(dataclasses.replace(add, factor=x) for x in changes))
 
     def gradient(self, state: Fields, template: Tree) -> Tree:
         # If a β has been changed inside the window, the window ends with the one that it had.

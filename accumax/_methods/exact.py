@@ -1,10 +1,12 @@
 """Exact accumulation around any optimizer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.word import packed_like, unpacked
+from accumax._methods.master import is_master
 from accumax._trees import (
     Tree,
     cast_like,
@@ -14,7 +16,8 @@ from accumax._trees import (
     is_inexact,
     ratio,
     scaled,
-    zero_buffer,
+    sum_dtype,
+    widened,
 )
 from accumax._window.gradients import without_frozen
 from accumax._window.method import Call, Method, narrowed
@@ -30,7 +33,11 @@ class Exact(Method):
     holds_mean = True
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
-        return zero_buffer(params), self.optimizer.init(params)
+        def zeros(p: jax.Array) -> jax.Array:
+            is_narrow = self.narrow and sum_dtype(p) == jnp.float32
+            return jnp.zeros_like(p, jnp.bfloat16 if is_narrow else sum_dtype(p))
+
+        return jax.tree.map(zeros, differentiated(params)), self.optimizer.init(params)
 
     def init(self, params: Tree) -> tuple[Tree, Stages]:
         buffer, stages = super().init(params)
@@ -55,13 +62,8 @@ class Exact(Method):
             # `init` saw that nothing reads this frozen leaf. NaN shows if something does after all.
             return jax.tree.map(lambda x: x + jnp.nan if is_inexact(x) else floating(x), zeros)
 
+        template = widened(template) if is_master(state.stages) else template
         return jax.tree.map(gradient, self.mean(state), template, is_leaf=is_absent)
-
-    def to_plain(self, state: Fields) -> optax.OptState:
-        return unpacked(state.stages.optimizer)
-
-    def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
-        return first.buffer, packed_like(plain, first.stages.optimizer)
 
     def format_1(self, first: Fields) -> tuple[Tree, optax.OptState]:
         return first.buffer, self.to_plain(first)
@@ -77,7 +79,11 @@ def carried_over(state: Fields, unit: jax.Array) -> Tree:
 
 
 def accumulate(
-    inner: optax.GradientTransformation, every: Every, *, skip_nonfinite: bool = False
+    inner: optax.GradientTransformation,
+    every: Every,
+    *,
+    accumulator_dtype: Any = None,
+    skip_nonfinite: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` once per window, on the mean of the window's gradients.
 
@@ -88,6 +94,8 @@ def accumulate(
     Args:
         inner: Any optax optimizer that needs only the gradient.
         every: K, the micro-batches in a window: an integer, or a schedule of the update count.
+        accumulator_dtype: `jnp.bfloat16` halves the sum's memory. Each addition is then rounded
+            without bias, and the mean errs by about 0.15% times √K.
         skip_nonfinite: Drop each micro-gradient that holds NaN or infinity, and count it.
 
     Example:
@@ -102,4 +110,11 @@ def accumulate(
         0.0
         -3.0
     """
-    return Window(Exact(name="accumulate", optimizer=inner), every, skip_nonfinite).transformation()
+    narrow = accumulator_dtype is not None and jnp.dtype(accumulator_dtype) != jnp.float32
+    if narrow and jnp.dtype(accumulator_dtype) != jnp.bfloat16:
+        raise ValueError(
+            f"`accumulator_dtype` must be float32 or bfloat16, not {jnp.dtype(accumulator_dtype)}. "
+            "Narrower types lack the range for a sum, and wider parameters get a sum of their own."
+        )
+    method = Exact(name="accumulate", optimizer=inner, narrow=narrow)
+    return Window(method, every, skip_nonfinite).transformation()

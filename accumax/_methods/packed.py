@@ -7,9 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._methods.word import pack, packed_like, unpacked
-from accumax._trees import Tree, differentiated, find, is_inexact, map_nodes, widened
+from accumax._methods.word import WIDTHS, PackedAdamState, pack
+from accumax._trees import (
+    Tree,
+    differentiated,
+    dtype_of,
+    find,
+    has_halves,
+    is_inexact,
+    map_nodes,
+    pruned,
+    widened,
+)
 from accumax._window.state import WindowState
+from accumax._xla.eager import init_in_one_program
 from accumax._xla.graph import Graph, Value, is_cheap_branch
 
 # Operations through which a moment stays a weighted mean of what it is made from.
@@ -17,13 +28,16 @@ _WEIGHING = frozenset({"add", "sub", "mul", "select_n", "convert_element_type", 
 _SIZES = frozenset({"abs", "real", "conj"})
 
 
-def pack_moments(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`inner`, with both moments of each Adam state in it kept in one 32-bit word.
+def pack_moments(
+    inner: optax.GradientTransformation, bits: int = 32
+) -> optax.GradientTransformationExtraArgs:
+    """`inner`, with both moments of each Adam state in it kept in one word of 32 bits, or fewer.
 
     That frees the 4 bytes per parameter that an accumulator takes, so
     `accumulate(pack_moments(inner), every)` needs no more memory than `inner` alone. Each update
     unpacks the moments, runs `inner` unchanged in float32, and packs them again. At Adam's default
-    β the update is within 0.2% of `inner`'s own.
+    β the update is within 0.2% of `inner`'s own. With `bits=24` it is within about 2%, and
+    `bits=16` is an estimator.
 
     It finds Adam anywhere in `inner`: in AdamW, NAdam, RAdam, LAMB and Muon, and inside `chain`,
     `partition`, `masked`, `inject_hyperparams` and `apply_if_finite`. Float64 and complex leaves
@@ -37,24 +51,24 @@ def pack_moments(inner: optax.GradientTransformation) -> optax.GradientTransform
         >>> sum(x.nbytes for x in jax.tree.leaves(tx.init(jnp.zeros(1000)))) // 1000
         8
     """
-    return packed(inner, known_adam=False)
+    if bits not in WIDTHS:
+        raise ValueError(f"`pack_moments` takes `bits` of 32, 24 or 16, not {bits!r}.")
+    return packed(inner, bits)
 
 
 def packed(
-    inner: optax.GradientTransformation, *, known_adam: bool
+    inner: optax.GradientTransformation, bits: int, steady: bool | None = None
 ) -> optax.GradientTransformationExtraArgs:
+    """`steady` is what `is_steady` says of `inner`'s β, if that is known to be Adam."""
     inner = optax.with_extra_args_support(inner)
-    checked = known_adam
 
     def check(grads: Tree, plain: Tree, params: Tree, extras: dict[str, Any]) -> None:
-        nonlocal checked
-        if not checked:
+        def step(grads: Tree, plain: Tree) -> Tree:
+            return inner.update(grads, plain, params, **extras)[1]
 
-            def step(grads: Tree, plain: Tree) -> Tree:
-                return inner.update(grads, plain, params, **extras)[1]
-
-            _check_moments(Graph.of(step, grads, plain, unfolds=is_cheap_branch))
-            checked = True
+        nonlocal steady
+        if steady is None and jax.tree.leaves(grads):
+            steady = _check_moments(Graph.of(step, grads, plain, unfolds=is_cheap_branch))
 
     def init(params: Tree) -> optax.OptState:
         params = widened(params)
@@ -66,24 +80,55 @@ def packed(
             raise ValueError(str(error)) from None
         except Exception:  # `inner` needs arguments that only `update` has, so that will check.
             pass
-        return map_nodes(lambda s: pack(s, jnp.zeros([], jnp.int32)), plain, optax.ScaleByAdamState)
+        age = jnp.zeros([], jnp.int32)
+        return map_nodes(
+            lambda s: pack(s, age, bits, adapts=not steady), plain, optax.ScaleByAdamState
+        )
 
     def update(
         updates: Tree, state: optax.OptState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, optax.OptState]:
-        grads, params, plain = widened(updates), widened(params), unpacked(state)
-        check(grads, plain, params, extra_args)
-        result, plain = inner.update(grads, plain, params, **extra_args)
-        return _narrowed(result, updates), packed_like(plain, state)
+        def repack(old: Any, new: Any) -> Any:
+            return old.holding(new, adapts=not steady) if _is_packed(old) else new
 
-    return optax.GradientTransformationExtraArgs(init, update)
+        params, plain = (
+            pruned(params, updates),
+            map_nodes(lambda s: s.as_plain(), state, PackedAdamState),
+        )
+        check(widened(updates), plain, widened(params), extra_args)
+        result, plain = inner.update(widened(updates), plain, widened(params), **extra_args)
+        if has_halves(updates):
+            result = _typed_as_plain(result, inner, updates, params, extra_args)
+        return result, jax.tree.map(repack, state, plain, is_leaf=_is_packed)
+
+    return optax.GradientTransformationExtraArgs(lambda p: init_in_one_program(init, p), update)
 
 
-def _narrowed(result: Tree, grads: Tree) -> Tree:
-    if isinstance(result, optax.LookaheadParams):
-        return optax.LookaheadParams(*(_narrowed(part, grads) for part in result))
+def is_steady(b1: Any, b2: Any) -> bool:
+    """Whether these β are known to keep |m| / √v bounded, and so near the word's usual knee."""
+    return not any(b is None or isinstance(b, jax.Array) for b in (b1, b2)) and b1**2 < b2
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, PackedAdamState)
+
+
+def _typed_as_plain(result: Tree, inner: Any, grads: Tree, params: Tree, extras: Any) -> Tree:
+    """`result`, in the types that `inner` gives the updates of these gradients and parameters."""
+
+    def guessed(g: jax.Array) -> jax.Array:
+        return widened(g) if dtype_of(g) == jnp.float16 else g  # Its small updates would vanish.
+
+    def plainly(grads: Tree, params: Tree) -> Tree:
+        first = inner.init(jax.tree.map(guessed, grads) if params is None else params)
+        return inner.update(grads, first, params, **extras)[0]
+
+    try:
+        types = jax.eval_shape(plainly, grads, params)
+    except TypeError:  # `apply_if_finite` cannot run on mixed types, and so has no type of its own.
+        types = grads if params is None else params
     return jax.tree.map(
-        lambda g, u: u.astype(jax.typeof(g).dtype) if is_inexact(g) else u, grads, result
+        lambda u, t: u.astype(jnp.result_type(t)) if is_inexact(u) else u, result, types
     )
 
 
@@ -105,13 +150,17 @@ def _check_state(plain: optax.OptState) -> None:
         )
 
 
-def _check_moments(graph: Graph) -> None:
+def _check_moments(graph: Graph) -> bool:
     """A word stores m relative to √v, so both must be means over the same gradients.
 
     The state's type does not prove that. So this reads from the traced update how each is made.
+    Returns whether all are steady.
     """
     olds, news = (find(s, optax.ScaleByAdamState) for s in (graph.inputs[1], graph.outputs))
+    steady, decays = True, _decays(graph)
     for old, new in zip(olds, news, strict=True):
+        pairs = zip(jax.tree.leaves(old.mu), jax.tree.leaves(old.nu), strict=True)
+        steady &= all(is_steady(decays.get(mu), decays.get(nu)) for mu, nu in pairs)
         for mu, nu in zip(jax.tree.leaves(new.mu), jax.tree.leaves(new.nu), strict=True):
             if nu.aval.dtype != jnp.float32:  # It stays exact.
                 continue
@@ -128,6 +177,14 @@ def _check_moments(graph: Graph) -> None:
                     f"`pack_moments` cannot pack a member that uses Adam's state: {fault}. Leave "
                     "it out: `accumax.accumulate(optimizer, every)`."
                 )
+    return steady
+
+
+def _decays(graph: Graph) -> dict[Value, Any]:
+    """For each array that is multiplied by a written number, that number."""
+    products = (op.inputs for op in graph.operations if op.name == "mul")
+    pairs = (pair for a, b in products for pair in ((a, b), (b, a)))
+    return {x: graph.literal(factor) for x, factor in pairs if not factor.shape}
 
 
 def _sources(values: list[Value], through: Collection[str]) -> set[Value]:

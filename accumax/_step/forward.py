@@ -47,10 +47,10 @@ class Forward:
             lambda trained: loss(trained, micro), trained, has_aux=True
         )
 
-    def add_to(self, buffer: Tree, factors: Any, keep: Gate) -> Tree:
+    def add_to(self, buffer: Tree, factors: Any, keep: Gate, salt: Any) -> Tree:
         """Adds each term's gradient times its factor, a part at a time."""
         seeds, factor = self._seeds(factors)
-        return self._add(buffer, seeds, Addition(factor, keep))
+        return self._add(buffer, seeds, Addition(factor, keep, salt))
 
     def gradient(self, factors: Any) -> tuple[Tree, Scalar]:
         """The same gradient whole, as a tree and a factor that it still has to be multiplied by."""

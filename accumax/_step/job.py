@@ -66,7 +66,7 @@ class Job:
 
         def add(state: Fields) -> Added:
             options = {"skips": window.skip_nonfinite, "measure_noise": self.measure_noise}
-            return self.added(sweep.run(window.method, state.buffer, **options))
+            return self.added(sweep.run(window.method, state.buffer, salt=state.salt, **options))
 
         may_be_empty = window.skip_nonfinite or self.objective.weight_fn is not None
         template = self.template(window.method, shards, old)

@@ -17,7 +17,7 @@ from accumax._step.split import batch_size
 from accumax._trees import Tree, ratio, widened
 from accumax._window import extras
 from accumax._window.method import Method
-from accumax._window.state import Fields, as_fields, as_state
+from accumax._window.state import Fields, as_state
 from accumax._window.window import Added, Source, Window, window_of
 from accumax._xla.eager import compiled_when_eager
 from accumax._xla.gates import Gate
@@ -75,7 +75,7 @@ def make_micro_step(
 
     @compiled_when_eager
     def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree, *end: Any) -> Outcome:
-        size, old = batch_size(inputs.batch, batch_axis), as_fields(state)
+        size, old = batch_size(inputs.batch, batch_axis), window.read(state)
         if weight_fn is None:
             # The window's first micro-batch weighs 1, as it would through `tx.update`.
             old = old._replace(examples=jnp.where(old.examples > 0, old.examples, size))
@@ -121,7 +121,9 @@ class _MicroJob(Job):
         sweep = self.sweep(method, params, old, examples, old.micro_step)
 
         def add(state: Fields) -> Added:
-            sums = sweep.run(method, state.buffer, skips=window.skip_nonfinite, unit=state.unit)
+            sums = sweep.run(
+                method, state.buffer, skips=window.skip_nonfinite, unit=state.unit, salt=state.salt
+            )
             if "terms" in sums.metrics:
                 raise ValueError(
                     "Terms with several counts need each count's total before the first gradient. "

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from accumax._step.forward import Forward, PerExample
 from accumax._step.objective import Inputs, Objective
@@ -42,6 +43,7 @@ class _Pass(NamedTuple):
     factors: Any  # What each micro-batch's terms are to count for in the buffer. None is all 1.
     earlier: jax.Array | None = None  # What an earlier pass has added them at.
     skips: bool = False
+    salt: Any = 0
 
 
 class _Carry(NamedTuple):
@@ -154,6 +156,7 @@ class Sweep:
         skips: bool = False,
         measure_noise: bool = False,
         unit: Any = None,
+        salt: Any = 0,
     ) -> Sums:
         """Adds each micro-gradient to `buffer`, at its weight over the window's `unit`.
 
@@ -170,7 +173,7 @@ class Sweep:
         )
         factors = weights.factors(weights.counts) * (1 if unit is None else self.unit / unit)
         is_plain = weights.even and unit is None
-        first = _Pass(method, weights.counts, None if is_plain else factors, None, skips)
+        first = _Pass(method, weights.counts, None if is_plain else factors, None, skips, salt)
         end, records = self.split.scan(partial(self._visit, first), start)
 
         losses, kept = (jnp.concatenate(xs) for xs in zip(*(r[:2] for r in records), strict=True))
@@ -180,7 +183,9 @@ class Sweep:
         if skips and unit is None and (weights.several or not method.rescales):
             # This buffer cannot be rescaled to the weight that is left. So if a micro-batch has
             # been dropped, a second pass raises the others to their true shares.
-            again = partial(self._visit, _Pass(method, counts, weights.factors(counts), factors))
+            again = partial(
+                self._visit, _Pass(method, counts, weights.factors(counts), factors, salt=~salt)
+            )
             total = when(
                 skipped > 0,
                 lambda total: self.split.scan(again, start._replace(buffer=total))[0].buffer,
@@ -222,6 +227,7 @@ class Sweep:
         size = batch_size(micro, self.split.axes)
         blank = _Record(0 * count, filled | True, self.aux.blank_rows(size, self.split.size))
         may_be_empty = self.objective.weight_fn is not None or run.earlier is not None
+        wanted = self._anywhere(filled) if may_be_empty else True
         data = micro
         if self.in_step and may_be_empty:
             # A replica with nothing to add must still join the collectives. It runs another's data
@@ -231,12 +237,13 @@ class Sweep:
         def work(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
             old = both[0]
             forward = self._forward(data, index, old.model_state, count)
-            buffer, kept = self._add(run, forward, old.buffer, index)
+            buffer, kept = self._add(run, forward, old.buffer, index, wanted)
             counted = filled & kept
+            shown = counted if self.in_step else kept | ~filled  # Whether the aux is its own.
             new = _Carry(
                 buffer,
                 select(counted, forward.model_state, old.model_state),
-                self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), counted),
+                self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), shown),
                 old.probe,
             )
             if old.probe is not None:
@@ -258,10 +265,12 @@ class Sweep:
         both = carry, replicas.local(blank)
         if not may_be_empty:
             return work(both)
-        # An empty micro-batch is left out, since even a seed of 0 would spread its NaN.
-        both = when(self._anywhere(filled), work, both)
+        # A CPU leaves an empty micro-batch out. An accelerator's host would wait at every such
+        # branch, so there it runs, and its gradient is added as zeros.
+        runs = lax.platform_dependent(cpu=lambda: wanted, default=lambda: jnp.ones_like(wanted))
+        both = when(runs, work, both)
         if self.aux.needs_every_example and run.earlier is None:
-            both = when(self._anywhere(~filled), aux_only, both)
+            both = when(self._anywhere(~filled) if self.in_step else ~runs, aux_only, both)
         return both
 
     def _anywhere(self, flag: jax.Array) -> jax.Array:
@@ -278,23 +287,26 @@ class Sweep:
         present = self._anywhere(count != 0) if self.weights.several else None
         return Forward(loss, trained, micro, self.seed, present, weighs_first=self.in_step)
 
-    def _add(self, run: _Pass, forward: Any, buffer: Tree, index: Any) -> tuple[Tree, jax.Array]:
+    def _add(
+        self, run: _Pass, forward: Any, buffer: Tree, index: Any, keep: Gate
+    ) -> tuple[Tree, jax.Array]:
         """Adds a micro-batch's gradient. Also says whether it was kept."""
         method, kept = run.method, jnp.array(True)
         factors = 1.0 if run.factors is None else run.factors[index]
         if method.adds_parts and not run.skips and not self.objective.per_example:
             earlier = 0.0 if run.earlier is None else run.earlier[index]
-            return forward.add_to(buffer, factors - earlier, True), kept
+            return forward.add_to(buffer, factors - earlier, keep, run.salt + index), kept
 
         grads, factor = forward.gradient(factors)
         template = template_of(differentiated(self.params), self.params, self.trained)
         call = Call(self.params, template, {"value": forward.losses[0]})
-        if run.earlier is not None:
-            return method.reweigh(buffer, grads, run.earlier[index, 0], factor, call), kept
-        keep: Gate = True
         if run.skips:
-            keep = kept = ~self._anywhere(~is_kept(grads, run.counts[index].sum()))
-        return method.add(buffer, grads, Addition(factor, keep), call), kept
+            kept = ~self._anywhere(~is_kept(grads, run.counts[index].sum()))
+            keep = kept & keep
+        add = Addition(factor, keep, run.salt + index)
+        if run.earlier is not None:
+            return method.reweigh(buffer, grads, run.earlier[index, 0], add, call), kept
+        return method.add(buffer, grads, add, call), kept
 
     def _probe(self, carry: _Carry, counted: jax.Array, count: Any, factor: Any) -> _Carry:
         """Reads the first micro-gradient's norm from the buffer, which holds nothing else yet."""

@@ -13,7 +13,7 @@ from accumax._step.split import batch_size, explicit_devices
 from accumax._step.wrappers import through_wrappers
 from accumax._trees import Tree, find, is_traced
 from accumax._window import refusals
-from accumax._window.state import as_fields, as_state
+from accumax._window.state import as_state
 from accumax._window.window import window_of
 from accumax._xla.eager import compiled_when_eager
 
@@ -116,7 +116,7 @@ def make_step(
         shards, gathered = job.replicas.cut_to_state(params, state)
         # An overflow could not be taken out of a gated buffer again.
         if window and (inputs.loss_scale is None or window.method.holds_mean):
-            outcome = job.run(window, params, shards, as_fields(state))
+            outcome = job.run(window, params, shards, window.read(state))
             outcome = outcome._replace(state=as_state(outcome.state))
         else:
             outcome = through_wrappers(tx, job, params, shards, state)

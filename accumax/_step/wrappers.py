@@ -130,7 +130,7 @@ def _inner_windows(tx: Any, params: Tree, state: Tree, zeros: Tree) -> tuple[lis
 
     unclaimed, inners = _shapes(zeros), []
     for window, old in zip(windows, olds, strict=True):
-        own = _shapes(old.buffer)
+        own = _shapes((window.read(as_state(old)) if window else old).buffer)
         shares = window is not None and window.method.holds_mean and set() < own <= unclaimed
         unclaimed -= own if shares else set()
         inners.append(_Inner(old, shares, Visit(skips)))

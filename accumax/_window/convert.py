@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Tree, cast_like, find, is_absent, map_nodes, scaled
+from accumax._trees import Tree, cast_like, find, is_absent, map_nodes, scaled, widened
 from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
+from accumax._window.storage import as_plain, stored_like
 from accumax._window.window import Window, window_of
 
 
@@ -38,10 +39,11 @@ def from_optax(
     multi, plain = _unwrap(optax_state)
     stages = _transplant(plain, jax.eval_shape(lambda: _plain(window, state)))
     buffer, optimizer = method.from_plain(stages.optimizer, state)
+    ends = stored_like((stages.before, stages.after), (state.stages.before, state.stages.after))
     counts = [x for path, x in _named(plain) if path and path[-1] == ".count"]
     step = multi.gradient_step if multi else counts[0] if counts else 0
     new = state._replace(
-        step=jnp.asarray(step), buffer=buffer, stages=stages._replace(optimizer=optimizer)
+        step=jnp.asarray(step), buffer=buffer, stages=Stages(ends[0], optimizer, ends[1])
     )
     if multi and (pending := int(multi.mini_step)):
         if not method.adds_parts:
@@ -53,7 +55,7 @@ def from_optax(
         opened = window.opened(new, total=length)
         new = opened._replace(buffer=method.reopen(new, opened, None))
         held = jax.tree.map(
-            lambda b, g: b if is_absent(b) else g.astype(b.dtype),
+            lambda b, g: b if is_absent(b) else widened(g),
             new.buffer,
             multi.acc_grads,
             is_leaf=is_absent,
@@ -139,7 +141,7 @@ def _copy(state: Tree) -> Tree:
 
 def _plain(window: Window, state: Fields) -> Stages:
     optimizer = window.method.to_plain(state)
-    return state.stages._replace(optimizer=optimizer)
+    return Stages(as_plain(state.stages.before), optimizer, as_plain(state.stages.after))
 
 
 def _unwrap(state: optax.OptState) -> tuple[Any, optax.OptState]:

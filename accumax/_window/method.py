@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Tree, floating, is_inexact
+from accumax._trees import Tree, floating, is_inexact, widened
 from accumax._window.gradients import leave_integers
 from accumax._window.state import Fields, Stages
+from accumax._window.storage import as_plain, stored_like
 from accumax._xla.addition import Addition
+from accumax._xla.eager import init_in_one_program
 
 
 class Call(NamedTuple):
@@ -32,6 +34,8 @@ class Method:
     after: tuple[optax.GradientTransformation, ...] = ()
     # Whether `optimizer` is so cheap that running it on every call costs less than a gate.
     cheap: bool = False
+    narrow: bool = False  # Whether the buffer is bfloat16.
+    master: Any = None  # What `master_weights` has put around the whole pipeline.
 
     # Whether the buffer gives the window's mean gradient, and is free once it has.
     holds_mean: ClassVar[bool] = False
@@ -42,10 +46,20 @@ class Method:
 
     def init(self, params: Tree) -> tuple[Tree, Stages]:
         """The first buffer and the first states."""
-        params = floating(params)
+        if self.master:
+            return init_in_one_program(self._init_with_master, params)
+        return self._init(floating(params))
+
+    def _init(self, params: Tree) -> tuple[Tree, Stages]:
         buffer, state = self.init_optimizer(params)
         before, after = (pipeline(txs).init(params) for txs in (self.before, self.after))
         return buffer, Stages(before, state, after)
+
+    def _init_with_master(self, params: Tree) -> tuple[Tree, Stages]:
+        buffer, stages = self._init(widened(params))
+        return buffer, stages._replace(
+            after=self.master.init(params, stages)._replace(inner=stages.after)
+        )
 
     def init_optimizer(self, params: Tree) -> tuple[Tree, optax.OptState]:
         raise NotImplementedError
@@ -70,9 +84,9 @@ class Method:
         """Adds a whole micro-gradient."""
         return jax.tree.map(add, buffer, grads)
 
-    def reweigh(self, buffer: Tree, grads: Tree, old: Any, new: Any, call: Call) -> Tree:
-        """Changes the factor at which a micro-gradient has been added."""
-        return self.add(buffer, grads, Addition(new - old), call)
+    def reweigh(self, buffer: Tree, grads: Tree, old: Any, add: Addition, call: Call) -> Tree:
+        """Changes the factor at which a micro-gradient has been added, from `old` to `add`'s."""
+        return self.add(buffer, grads, dataclasses.replace(add, factor=add.factor - old), call)
 
     def filled(self, state: Fields, buffer: Tree) -> Fields:
         """`state`, with what `reopen` gave and `add` has added to."""
@@ -88,6 +102,17 @@ class Method:
 
     def update(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
         """Runs the whole pipeline once, on a full window."""
+        if not self.master:
+            return self._update(state, call)
+
+        def update(weights: Tree, after: optax.OptState) -> tuple[Tree, Stages]:
+            inner = state._replace(stages=state.stages._replace(after=after))
+            return self._update(inner, Call(weights, widened(call.template), call.extras))
+
+        updates, master = self.master.update(update, state.stages.after, call.params)
+        return updates, master.inner._replace(after=master._replace(inner=master.inner.after))
+
+    def _update(self, state: Fields, call: Call) -> tuple[Tree, Stages]:
         stages, grads = state.stages, self.gradient(state, call.template)
         grads, before = run(self.before, grads, stages.before, call)
         updates, (optimizer,) = run([self.optimizer], grads, (stages.optimizer,), call)
@@ -116,11 +141,11 @@ class Method:
 
     def to_plain(self, state: Fields) -> optax.OptState:
         """The plain optax optimizer's state, between two windows."""
-        return state.stages.optimizer
+        return as_plain(state.stages.optimizer)
 
     def from_plain(self, plain: optax.OptState, first: Fields) -> tuple[Tree, optax.OptState]:
         """The inverse of `to_plain`: a buffer and a state to put in those of `init`."""
-        return first.buffer, plain
+        return first.buffer, stored_like(plain, first.stages.optimizer)
 
     def format_1(self, first: Fields) -> tuple[Tree, optax.OptState]:
         """A buffer and an optimizer's state with the structure that format 1 stored."""

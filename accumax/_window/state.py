@@ -67,6 +67,11 @@ class Fields(NamedTuple):
         """Whether the buffer holds gradients that no update has used yet."""
         return self.weight != 0
 
+    @property
+    def salt(self) -> jax.Array:
+        """A number that the next micro-step shares with no other, for its dither."""
+        return self.step * 65537 + self.micro_step
+
     def emptied(self, closing: jax.Array | bool) -> "Fields":
         """With the open window forgotten, if `closing`."""
         names = "micro_step", "examples", "weight", "extras"
@@ -78,8 +83,9 @@ class Fields(NamedTuple):
 _COUNTS, _AMOUNTS = 6, 5
 
 
-def as_fields(state: WindowState) -> Fields:
-    _check(state)
+def as_fields(state: WindowState, *, narrow: bool = True) -> Fields:
+    """Without `narrow`, a bfloat16 buffer is refused as one that the caller has cast."""
+    _check(state, narrow)
     counts, amounts = state.counts, state.amounts
     micro_step, step, updated, skipped, length, examples = jnp.unstack(counts[:_COUNTS])
     weight, unit, total = jnp.unstack(amounts[:3])
@@ -98,7 +104,7 @@ def as_state(fields: Fields) -> WindowState:
     return WindowState(counts, amounts, fields.buffer, fields.stages)
 
 
-def _check(state: WindowState) -> None:
+def _check(state: WindowState, narrow: bool) -> None:
     if not isinstance(state, WindowState) or jnp.shape(state.counts) != (_COUNTS + ROWS,):
         raise TypeError(
             f"The state must come from this transformation's `init`, but is a {type(state)} of "
@@ -107,9 +113,11 @@ def _check(state: WindowState) -> None:
         )
     sums = jax.tree.leaves((state.amounts, state.buffer))
     dtypes = {jax.typeof(x).dtype for x in sums if jax.typeof(x).dtype.itemsize < 4}
+    if narrow and state.amounts.dtype.itemsize >= 4:
+        dtypes -= {jnp.dtype(jnp.bfloat16)}
     if dtypes or not all(map(is_inexact, sums)) or state.counts.dtype != jnp.int32:
         raise TypeError(
             f"The state has been cast to {', '.join(map(str, dtypes)) or 'other dtypes'}, in which "
             "a window's sums would stop growing. Keep the dtypes that `init` gave it. To save "
-            "memory, use `accumax.pack_moments` or a gated method."
+            "memory, use `accumulator_dtype=`, `accumax.pack_moments` or a gated method."
         )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from accumax._trees import Scalar, Tree, cast_like, find, is_traced, select
+from accumax._trees import Scalar, Tree, cast_like, find, has_halves, is_traced, pruned, select
 from accumax._window import extras, neighbours, refusals
 from accumax._window.gradients import is_kept, read_gradients, template_of
 from accumax._window.method import Call, Method
@@ -133,9 +133,10 @@ class Window:
         if neighbours.is_probing():
             return neighbours.idle(updates, state, listens=state.buffer is not None)
         whole = state if isinstance(state, WholeBatch) else None
-        old = as_fields(whole.state if whole else state)
+        old = self.read(whole.state if whole else state)
         shapes = updates if old.buffer is None else self.method.gradient_shapes(old.buffer)
         grads = read_gradients(updates, shapes)
+        params = pruned(params, shapes)
         call = Call(params, template_of(updates, params, shapes), extra_args)
         if whole:
             whole.visit.record(self, updates)
@@ -155,6 +156,9 @@ class Window:
                 lambda g, u: None if g is None else u, updates, result, is_leaf=lambda x: x is None
             )
         return result, dataclasses.replace(whole, state=as_state(new)) if whole else as_state(new)
+
+    def read(self, state: WindowState) -> Fields:
+        return as_fields(state, narrow=self.method.narrow)
 
     def take(
         self,
@@ -239,7 +243,8 @@ class Window:
                 kept = is_kept(grads, w)
                 w = jnp.where(kept, w, 0)
             keep = w != 0 if weight is not None or self.skip_nonfinite else True
-            buffer = self.method.add(state.buffer, grads, Addition(w / state.unit, keep), call)
+            addition = Addition(w / state.unit, keep, state.salt)
+            buffer = self.method.add(state.buffer, grads, addition, call)
             return Added(buffer, w, ~kept, call.extras)
 
         return Source(add, call.template)
@@ -250,7 +255,7 @@ class Window:
         def add(state: Fields) -> Added:
             if state.buffer is None:  # The step has summed it there, with any pending gradients.
                 return Added(grads, weight, jnp.array(False), call.extras)
-            buffer = self.method.add(state.buffer, grads, Addition(), call)
+            buffer = self.method.add(state.buffer, grads, Addition(salt=state.salt), call)
             return Added(buffer, weight, jnp.array(False), call.extras)
 
         return Source(add, call.template, unit=weight, total=weight, may_be_empty=False)
@@ -267,9 +272,11 @@ class Window:
             updates, stages = update(buffer, state.stages)
         elif not is_traced(gate):
             updates, stages = call.template, state.stages
-            if isinstance(call.params, optax.LookaheadParams):
+            if has_halves((call.template, call.params)):  # Only the optimizer knows their types.
+                updates = optax.tree.zeros_like(jax.eval_shape(update, buffer, stages)[0])
+            elif isinstance(call.params, optax.LookaheadParams):
                 updates = optax.LookaheadParams(updates, updates)
-        elif method.cheap and not method.after:
+        elif method.cheap and not (method.after or method.master):
             updates, stages = update(buffer, state.stages)
             updates, stages = masked(gate, updates), select(gate, stages, state.stages)
         else:

@@ -1,10 +1,13 @@
 """The one place where a gradient, or a part of one, is added to a sum."""
 
 import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from accumax._trees import Scalar, cast_like, scaled, widened
+from accumax._xla.dither import GOLDEN, bits_of, noise, to_bfloat16
 from accumax._xla.gates import Gate, masked
 from accumax._xla.sharding import place_like
 
@@ -15,11 +18,23 @@ class Addition:
 
     factor: Scalar = 1.0
     keep: Gate = True
+    salt: Any = 0  # For the dither of a bfloat16 sum. It must differ between micro-steps.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a gradient is known to be added as it is."""
+        return self.keep is True and isinstance(self.factor, float) and self.factor == 1
 
     def term(self, gradient: jax.Array) -> jax.Array:
-        # With no factor between them, a GPU can add in the kernel of the gradient's product.
-        is_one = isinstance(self.factor, float) and self.factor == 1
-        return masked(self.keep, widened(gradient) if is_one else scaled(self.factor, gradient))
+        return (
+            widened(gradient) if self.is_plain else masked(self.keep, scaled(self.factor, gradient))
+        )
 
     def __call__(self, total: jax.Array, gradient: jax.Array) -> jax.Array:
-        return cast_like(total + place_like(self.term(gradient), total), total)
+        term = place_like(self.term(gradient), total)
+        new = widened(total) + term
+        if total.dtype == jnp.bfloat16 and new.dtype == jnp.float32:
+            # Rounded to nearest, a sum would stop growing at 256 times its terms. With the term's
+            # bits in the noise, two additions in one micro-step round apart.
+            return to_bfloat16(new, noise(term, self.salt) + bits_of(term) * jnp.uint32(GOLDEN))
+        return cast_like(new, total)

@@ -97,6 +97,11 @@ class _Run:
 
     def _write(self, operation: Operation, operands: list[Any]) -> None:
         place, result, params = self.plan.writes[operation], operation.outputs[0], operation.params
+        if operation.name == "dot_general":
+            # The wide product: with a result in the sum's type, a GPU adds in the product's kernel.
+            wide = {"preferred_element_type": place.total.dtype} if self.add.is_plain else {}
+            with operation.equation.ctx.manager:  # type: ignore[union-attr]
+                return self._add(lax.dot_general_p.bind(*operands, **params | wide), place)
         if operation.name == "dynamic_update_slice":
             _, part, *starts = operands
             for axis, start in enumerate(starts):
@@ -107,7 +112,9 @@ class _Run:
             return self._add(part, place)
         _, indices, rows = operands
         avals = place.total, *(x.aval for x in operation.inputs)
-        if not place.is_whole(result) or any(map(explicit_axes, avals)):
+        # A scatter rounds each of its additions to nearest.
+        rounds = place.total.dtype.itemsize < 4
+        if rounds or not place.is_whole(result) or any(map(explicit_axes, avals)):
             zeros = jnp.zeros_like(rows, shape=result.shape)
             zeros = (
                 jax.reshard(zeros, result.aval.sharding) if explicit_axes(result.aval) else zeros
@@ -136,17 +143,21 @@ class _Run:
         (body,) = self.plan.inner[scan]
         constants, carries = scan_counts(scan, body.graph)
 
-        def trip(carry: Any, sliced: Any) -> Any:
-            (old, sums), (number, xs) = carry, sliced
+        length, reverse = scan.params["length"], scan.params["reverse"]
+
+        # The trip's number is carried. Read from an array, it would be two values to a GPU's
+        # compiler, which would then copy a layer's sum out, add, and copy it back.
+        def trip(carry: Any, xs: Any) -> Any:
+            old, sums, number = carry
             inputs = [*operands[:constants], *old, *xs]
             results, sums = self._inside(body, inputs, sums, {scan: number})
             results = self._wanted(scan, results)
-            return (results[:carries], sums), results[carries:]
+            return (results[:carries], sums, number + (-1 if reverse else 1)), results[carries:]
 
-        start = self._wanted(scan, operands[constants:][:carries]), self._own_sums(scan)
-        xs = jnp.arange(scan.params["length"], dtype=jnp.int32), operands[constants + carries :]
-        options = {name: scan.params[name] for name in ("reverse", "unroll")}
-        (last, sums), stacked = lax.scan(trip, start, xs, **options)
+        first = jnp.int32(length - 1 if reverse else 0)
+        start = self._wanted(scan, operands[constants:][:carries]), self._own_sums(scan), first
+        xs = operands[constants + carries :]
+        (last, sums, _), stacked = lax.scan(trip, start, xs, length, reverse, scan.params["unroll"])
         self.sums |= sums
         return [*last, *stacked]
 

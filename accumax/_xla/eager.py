@@ -1,4 +1,4 @@
-"""Calling a step outside `jit`."""
+"""Calling a step or an `init` outside `jit`."""
 
 import hashlib
 from collections.abc import Callable
@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from accumax._trees import Tree, is_traced
+from accumax._trees import Tree, is_traced, owners
 from accumax._xla.graph import equations, inner_programs, jaxpr_of
 
 _PROGRAMS_KEPT = 8
+_FEWEST_TO_COMPILE = 2**18  # In parameters. For fewer, an `init` is not worth compiling.
 
 
 def is_array(x: Any) -> bool:
@@ -29,6 +30,24 @@ def split_arrays(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
         return jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
 
     return [leaves[i] for i in places], rebuild
+
+
+def init_in_one_program(init: Callable[[Tree], Tree], params: Tree) -> Tree:
+    """`init(params)`, without holding what it only passes through, such as unpacked moments."""
+    arrays = jax.tree.leaves(params)
+    is_eager = all(is_array(x) and not is_traced(x) for x in arrays)
+    if not is_eager or sum(x.size for x in arrays) < _FEWEST_TO_COMPILE:
+        return init(params)
+    state = jax.eval_shape(init, params)
+    shapes, structure = jax.tree.flatten(state)
+    places = [
+        arrays[i].sharding
+        if i is not None and getattr(arrays[i], "committed", False) and arrays[i].shape == x.shape
+        else None
+        for x, i in zip(shapes, owners(state, params), strict=True)
+    ]
+    leaves = jax.jit(lambda p: jax.tree.leaves(init(p)), out_shardings=places, keep_unused=True)
+    return jax.tree.unflatten(structure, leaves(params))
 
 
 def compiled_when_eager(fn: Callable[..., Tree]) -> Callable[..., Tree]:

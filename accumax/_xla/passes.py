@@ -10,7 +10,7 @@ and needs none of this.
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -118,7 +118,6 @@ class _Passes:
     def __init__(self, graph: Graph, args: Tree) -> None:
         self.graph, self.known = graph, graph.known(*args)
         self.old = dict(zip(*map(jax.tree.leaves, (graph.outputs, graph.inputs)), strict=True))
-        self.targets = set(jax.tree.leaves(graph.outputs[0]))
 
     def run(self) -> Tree:
         graph, changed = self.graph, [x for x in self.old if x.operation]
@@ -128,8 +127,7 @@ class _Passes:
         scalars = [x for x in changed if x.size <= _SCALAR] + shared
         done: list[Value] = []
         for group in _groups(self._reductions(scalars)):
-            # Their scalars wait too, or XLA would share their broadcasts, and so store them.
-            self._wait(done, results := [result for _, result in group], larger_than=0)
+            self._wait(done, results := [result for _, result in group])
             done = self._compute(results, [])
         effects = [op for op in graph.operations if op.has_effects]
         done += self._compute(scalars, effects)
@@ -147,9 +145,11 @@ class _Passes:
         """The results of a group of leaves, from the arrays that they replace."""
         results = list(itertools.chain(*group))
         self.known = known | dict(zip((self.old[x] for x in results), olds, strict=True))
+        start = dict(self.known)
         orders = [self._order(leaf) for leaf in group]
         passes = [[x for x in xs if x] for xs in itertools.zip_longest(*orders)]
         for i, wanted in enumerate(passes):
+            self.known |= start
             self._wait(done, list(itertools.chain(*passes[i:])))
             done = self._compute(wanted, [])
         return [self.known[x] for x in results]
@@ -165,10 +165,30 @@ class _Passes:
         ]
 
     def _order(self, results: list[Value]) -> list[Value]:
-        """State that the target is made from, such as Adam's moments; the target; other state."""
-        targets = [x for x in results if x in self.targets]
-        sources = {x for op in self.graph.needed(targets, self.known) for x in op.outputs}
-        return sorted(results, key=lambda x: (x not in sources, x.operation.position))  # type: ignore[union-attr]
+        """The order in which to write a leaf's results, so that XLA has least to copy.
+
+        It copies an array that is overwritten while a later pass still reads it. A result that
+        others are made from, as the update is from Adam's moments, goes ahead of those.
+        """
+        known, order, left = ChainMap({}, self.known), [], list(results)
+
+        def copied(result: Value) -> tuple[int, int]:
+            others = [x for x in left if x is not result]
+            later = self.graph.needed(others, known.new_child({result: None}))
+            is_read = any(self.old[result] in op.inputs for op in later)
+            return is_read * result.size * result.aval.dtype.itemsize, len(later)
+
+        while left:
+            order.append(result := min(left, key=copied))
+            known |= {
+                x: None
+                for op in self.graph.needed([result], known)
+                if _runs_once(op)
+                for x in op.outputs
+            }
+            known[result] = None
+            left.remove(result)
+        return order
 
     def _compute(self, results: list[Value], effects: list[Operation]) -> list[Value]:
         """One pass. Returns what the next one has to wait for."""
@@ -179,18 +199,23 @@ class _Passes:
         self.known |= {x: new[x] for x in (*results, *kept) if x in new}
         return results
 
-    def _wait(self, done: list[Value], remaining: list[Value], larger_than: int = _SCALAR) -> None:
-        """Lets nothing that `remaining` is made from be read before `done` has been written."""
+    def _wait(self, done: list[Value], remaining: list[Value]) -> None:
+        """Lets nothing that `remaining` is made from be read before `done` has been written.
+
+        Scalars wait too. XLA would otherwise share their broadcasts between passes, and store them.
+        """
         reads = (x for op in self.graph.needed(remaining, self.known) for x in op.inputs)
-        arrays = (x for x in reads if x.size > larger_than and x in self.known)
+        arrays = (x for x in reads if x in self.known)
         values = list(dict.fromkeys([*done, *(x for x in arrays if x not in self.graph.constants)]))
         self.known.update(zip(values, barrier(self.known[x] for x in values), strict=True))
 
 
 def _runs_once(operation: Operation) -> bool:
     size = max((x.size for x in operation.outputs), default=0)
-    reduces = operation.name.startswith("reduce")
-    return size <= _SCALAR or reduces or bool(operation.equation and is_costly(operation.equation))
+    is_stored = operation.name.startswith(("reduce", "optimization_barrier"))
+    return (
+        size <= _SCALAR or is_stored or bool(operation.equation and is_costly(operation.equation))
+    )
 
 
 def _leaves(graph: Graph, results: list[Value]) -> tuple[list[list[Value]], list[Value]]:

@@ -6,6 +6,7 @@ The plan starts at a leaf's gradient and goes by the operation that made it:
     a cast, transpose or reshape       its operand is, seen another way
     a concatenation, or padding by 0   each operand is a block of the leaf
     a slice or a scatter into zeros    only the entries that it writes are added
+    a product in half precision        its result is not rounded before it is added
     a scan's stacked result            each trip's result is a slice of the leaf
     a scan's running sum               its start and each trip's term are parts
     a branch's result                  each branch adds its own
@@ -19,12 +20,14 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from accumax._trees import is_inexact
 from accumax._xla.graph import Graph, Operation, Value, inner_programs, is_plain_array
 from accumax._xla.sharding import explicit_axes
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+_ALGORITHMS = (lax.DotAlgorithm, lax.DotAlgorithmPreset)
 
 
 class Place(NamedTuple):
@@ -66,7 +69,7 @@ class Plan:
 
     Attributes:
         parts: The values to add as they are.
-        writes: The slices and scatters to make in the sum, in place of an array of zeros.
+        writes: The slices, scatters and products whose results go straight to the sum.
         inner: For a scan or a branch that adds, the plan of each of its programs.
         gone: The values that are never computed.
         leaves: The leaves whose sums are added to.
@@ -110,6 +113,9 @@ class Plan:
         if name == "scatter-add":
             self.writes[operation] = place
             return [(inputs[0], place)]
+        if name == "dot_general" and _can_widen(value, place):
+            self.writes[operation] = place
+            return []
         if name == "scan" and all(map(is_plain_array, inputs)) and params["length"]:
             return self._scan(operation, operation.outputs.index(value), place)
         # A GPU may copy what passes through a branch, so the whole stack must not, for one layer.
@@ -181,6 +187,17 @@ def scan_counts(scan: Operation, body: Graph) -> tuple[int, int]:
 
     carries = unscanned(scan.outputs, body.outputs)
     return unscanned(scan.inputs, body.inputs) - carries, carries
+
+
+def _can_widen(product: Value, place: Place) -> bool:
+    is_half = product.aval.dtype in (jnp.bfloat16, jnp.float16)
+    is_ordinary = not isinstance(product.operation.params["precision"], _ALGORITHMS)  # type: ignore[union-attr]
+    return (
+        is_half
+        and is_ordinary
+        and place.total.dtype == jnp.float32
+        and product.size == place.total.size
+    )
 
 
 def _is_sum(operation: Operation) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from accumax._trees import Tree
+from accumax._xla.dither import POSITIONS, positions
 from accumax._xla.graph import Graph, Operation, Value, inner_programs, is_cheap_branch
 from accumax._xla.sharding import vary, varying_axes
 from accumax._xla.uniform import ELEMENTWISE, alike, run_uniform
@@ -96,13 +97,16 @@ def _numbers(graph: Graph) -> list[Any]:
 def _on_shards(operation: Operation, operands: list[Any], axes: frozenset[str]) -> Any:
     """An array is held as its shard, as itself, or as a scalar if all its entries are the same."""
     name, inputs, size = operation.name, operation.inputs, operation.outputs[0].size
-    arrays = [x for x in operands if jnp.ndim(x)]
-    shards = [x for x in arrays if varying_axes(x) & axes]
+    shards = [x for x in operands if jnp.ndim(x) and varying_axes(x) & axes]
     if not shards or name in ("optimization_barrier", "pvary"):
         return run_uniform(operation, operands)
     if name == "reshape" and operation.params["dimensions"] is None:
         return operands  # Only elementwise work and whole reductions can follow.
     if name in ELEMENTWISE:
+        for i, x in enumerate(inputs):
+            if x.operation and x.operation.params.get("name") == POSITIONS:
+                operands[i] = vary(positions(shards[0].shape), varying_axes(shards[0]))
+        arrays = [x for x in operands if jnp.ndim(x)]
         if len({(x.shape, varying_axes(x) & axes) for x in arrays}) > 1:
             _refuse("draws random numbers, or joins a parameter to an array that is not sharded so")
         return operation.run(*alike([jnp.broadcast_to(x, shards[0].shape) for x in operands]))
