@@ -5,7 +5,7 @@ import os
 import sys
 
 _TRAIN_EXTRA = (
-    "flax orbax huggingface_hub transformers tokenizers safetensors jinja2 pyarrow ijson "
+    "flax orbax huggingface_hub transformers tokenizers safetensors jinja2 pyarrow "
     "matplotlib psutil filelock rich typer"
 )
 

@@ -74,9 +74,9 @@ def complete(
     else:
         ids = tokenizer.start + tokenizer.encode([prompt])[0].tolist()
     ids = ids or tokenizer.end or tokenizer.encode(["\n"])[0].tolist()
-    written = []
+    written, stops = [], tokenizer.chat_stops if chat else tokenizer.stops
     for token in generate(llama, ids, max_tokens, temperature, seed):
-        if token in tokenizer.stops:
+        if token in stops:
             break
         written.append(token)
     # Together, since some tokenizers drop a space at the start of what they decode.

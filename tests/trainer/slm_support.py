@@ -6,6 +6,7 @@ import pydoc_data.topics
 from pathlib import Path
 
 import jax
+import transformers  # noqa: F401  Until it is imported, each reading starts a process of its own.
 from flax import nnx
 
 from accumax.slm import lora, weights

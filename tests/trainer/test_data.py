@@ -1,8 +1,6 @@
 """Data as people have it: each form gives the tokens of the clean JSONL, or a clear error."""
 
-import csv
 import gzip
-import io
 import json
 import re
 import subprocess
@@ -10,9 +8,9 @@ import sys
 import tracemalloc
 
 import pyarrow
-import pyarrow.parquet
 import pytest
-from slm_support import BYTES, CHATS, TEXT, chat, read, write
+from data_support import digests, learnt, parquet, table
+from slm_support import CHATS, TEXT, chat, read, write
 
 from accumax.slm.data.apart import run_apart
 from accumax.slm.data.files import Source
@@ -38,19 +36,6 @@ SHAPES = {
 }
 
 
-def table(records, delimiter=",", cell=json.dumps, name=str.upper):
-    text = io.StringIO()
-    rows = [[v if isinstance(v, str) else cell(v) for v in r.values()] for r in records]
-    csv.writer(text, delimiter=delimiter).writerows([map(name, records[0]), *rows])
-    return text.getvalue()
-
-
-def parquet(records, **options):
-    file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file, **options)
-    return file.getvalue()
-
-
 CONTAINERS = {
     "a.jsonl": lambda records: records,
     "lines.json": lambda records: records,
@@ -61,18 +46,6 @@ CONTAINERS = {
     "a.tsv": lambda records: table(records, "\t", name=str.title),
     "a.parquet": lambda records: parquet(records, row_group_size=2),
 }
-
-
-def digests(*paths, **options):
-    with read(*paths, context=80, **options) as corpus:
-        assert corpus.tokens
-        return corpus.token_digest, corpus.content_digest
-
-
-def learnt(path, **options):
-    with read(path, context=400, **options) as corpus:
-        examples = map(corpus.example, range(corpus.conversations))
-        return [BYTES.decode(tokens[tokens >= 0]).split("<|im_end|>")[:-1] for tokens in examples]
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, "text"])
@@ -150,7 +123,7 @@ def test_only_the_completion_counts_but_all_of_alpacas_history_does(tmp_path):
     path = write(tmp_path / "a.jsonl", records)
     assert learnt(path) == [["d"], ["b", "42"]]
     with read(path, context=400) as corpus:
-        assert corpus.describe_cuts() == "1 conversations have only answers of weight 0."
+        assert re.fullmatch("1 conversations were left out.* weight 0.", corpus.describe_cuts())
 
 
 def test_a_folder_is_its_files_in_order(tmp_path):
@@ -227,7 +200,7 @@ def test_a_bad_line_is_reported_with_its_number(line, reason, tmp_path):
         ("a.csv", 'text\n"never closed\nb', ":2: .*stray quote"),
         ("a.json", '[{"text": "a"}, {"text": "b"', ", record 2: not JSON"),
         ("a.json", '[{"text": "a"}, {"txt": "b"}]', ', record 2: .*"txt"'),
-        ("a.json", json.dumps([{"text": "😀 \\ud83d \ud83d then"}]), ", record 1 .*surrogate"),
+        ("a.json", json.dumps([{"text": "😀 \\ud83d \ud83d then"}]), ", record 1: .*surrogate"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], " is damaged"),
         ("a.jsonl.gz", "{}", " .*not gzipped"),
         ("a.parquet", parquet(CHATS)[:-20], " is damaged"),

@@ -192,8 +192,6 @@ def test_a_completion_for_a_model_with_no_template(both, tmp_path):
 
 def test_what_a_template_cannot_say_is_refused():
     tokenizer = Tokenizer(described("llama2"))
-    with pytest.raises(UserError, match="leaves out tool calls"):
-        tokenizer.encode_chat(CALLING[:2])
     with pytest.raises(UserError, match="Turns must alternate"):
         tokenizer.encode_chat(TALK[2:])
 

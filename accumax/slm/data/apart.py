@@ -56,7 +56,7 @@ def _serve() -> None:
                 pickle.dump(item, results)
                 results.flush()
             pickle.dump(StopIteration(), results)
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, MemoryError) as error:
             pickle.dump(error, results)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from accumax.slm.data.apart import run_apart
-from accumax.slm.data.encoding import Group, encode
+from accumax.slm.data.encoding import OMITTED, UNUSED, Group, encode
 from accumax.slm.data.files import Source
 from accumax.slm.data.tokenizer import is_bytes
 from accumax.slm.description import Description
@@ -47,6 +47,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         self.context, self.chat_context, self._longest_chat = context, chat_context, 0
         self.cuts: collections.Counter[str] = collections.Counter()
         self.content_digest = ""  # Of the data before it was tokenized.
+        self.stops: set[int] = set()  # The tokens that end its documents and its answers.
         self.text, self._chats = Store(folder, "<i4"), Store(folder, "<i4")
         self._ends = Store(folder, "<i8")
         self._ends.append([0])
@@ -57,7 +58,8 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
             self._chats.append(chat)
             self._longest_chat = max(self._longest_chat, len(chat))
             self._ends.append([self._chats.size])
-        self.cuts += group.cuts
+        self.cuts.update(group.cuts)
+        self.stops |= group.stops
         self.content_digest = group.digest
 
     def __exit__(self, *_: object) -> None:
@@ -119,8 +121,21 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
                 "keep them."
             )
         if cuts["weightless"]:
-            sentences.append(f"{cuts['weightless']} conversations have only answers of weight 0.")
+            sentences.append(
+                f"{cuts['weightless']} conversations were left out: they are blank, have a false "
+                "label, or have only answers of weight 0."
+            )
+        if omitted := self._counted(OMITTED):
+            parts = ", ".join(f"{part} in {count:,}" for part, count in omitted)
+            sentences.append(f"Of the conversations, the model's chat template leaves out {parts}.")
+        if unused := self._counted(UNUSED):
+            names = ", ".join(f'"{name}"' for name, _ in unused)
+            sentences.append(f"These columns are not used: {names}.")
         return " ".join(sentences)
+
+    def _counted(self, prefix: str) -> list[tuple[str, int]]:
+        found = ((key, n) for key, n in self.cuts.most_common() if key.startswith(prefix))
+        return [(key.removeprefix(prefix)[:40], n) for key, n in found][:30]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accumax.slm.data import containers
+from accumax.slm.data.json_files import json_records
 from accumax.slm.data.records import Chat, Columns
+from accumax.slm.data.tables import table_records
 from accumax.slm.errors import UserError
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -49,12 +51,14 @@ class Source:
         columns: The values of `--column`.
         apart: Files that are left out where a folder holds them: those for validation.
         plain: Suffixes to read as plain text, whatever else they would mean.
+        whole_answers: Whether to refuse an answer of which the chat template never writes a part.
     """
 
     paths: tuple[str, ...]
     columns: tuple[str, ...] = ()
     apart: tuple[str, ...] = ()
     plain: tuple[str, ...] = ()
+    whole_answers: bool = True
 
     def files(self) -> tuple[list[Path], list[Path]]:
         """The files to read, in order, and those in the folders that are of no known kind."""
@@ -141,13 +145,16 @@ def _read(path: Path, suffix: str, columns: Columns, ends: bool) -> Iterator[Tex
             if zipped:  # Parquet is read out of order, and gzip would start over at each jump.
                 packed, raw = raw, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(packed, raw)
-            records = containers.parquet_records(raw, path, set(columns.names.values()))
+            # pyarrow takes 35 MB that other formats do without.
+            from accumax.slm.data.parquet import parquet_records
+
+            records = parquet_records(raw, path, set(columns.names.values()))
         else:
             file = stack.enter_context(io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape"))
             if suffix in _JSON:
-                records = containers.json_records(file, path)
+                records = json_records(file, path)
             elif suffix in _DELIMITERS:
-                records = containers.table_records(file, path, _DELIMITERS[suffix])
+                records = table_records(file, path, _DELIMITERS[suffix])
             else:
                 yield from _pieces(containers.blocks(file, path, _BLOCK), ends)
                 return

@@ -1,9 +1,10 @@
 """Messages as OpenAI and ShareGPT write them, in the form that chat templates read."""
 
-import ast
 import json
+import re
 from typing import Any
 
+from accumax.slm.data.cells import objects, parsed, truth
 from accumax.slm.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -16,24 +17,31 @@ _ROLES = {
     "tool": ("tool", "function", "ipython", "observation", "function_response"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+# Other trainers' names for a message's weight, each with the value that means "do not learn".
+SWITCHES = {"train": False, "training": False, "loss": False, "label": False, "masked": True}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+# An answer can be JSON with some of these keys, so it takes all three signs.
+_SIGNS_OF_TURNS = [
+    re.compile(pattern.replace("'", "[\"']"), re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        r"\A\s*(\[\s*)?{",
+        rf"'(role|from)'\s*:\s*'({'|'.join(_ROLE_OF)})'|\A\s*\[.*'role'\s*:",
+        r"'(content|value|tool_calls)'\s*:",
+    )
+]
 
 
-def objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """A list of objects. A table's cell holds it as JSON, or as Python if pandas wrote it."""
+def is_turns(value: Any) -> bool:
+    """Whether this is messages, or text that spells some."""
     if isinstance(value, str):
-        value = _parsed(value, name)
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise UserError(f'"{name}" must be a list of objects.')
-    return value
+        return all(sign.search(value) for sign in _SIGNS_OF_TURNS)
+    return isinstance(value, list) or (isinstance(value, dict) and is_turns(repr(value)))
 
 
-def _parsed(text: str, name: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise UserError(f'"{name}" must be a list of objects or its JSON, not {text[:40]!r}.')
+def unlearnt(messages: Messages) -> Messages:
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 
 def standardize(value: Any, name: str) -> Messages:
@@ -50,47 +58,72 @@ def standardize(value: Any, name: str) -> Messages:
 
 
 def _message(given: dict[str, Any]) -> dict[str, Any]:
-    # Templates ask whether a key is there, so one that is null must not be.
-    message = {key.lower(): value for key, value in given.items() if value is not None}
+    # Templates ask whether a key is there, so one that is null or NaN must not be.
+    message = {str(k).lower(): v for k, v in given.items() if v is not None and v == v}
     speaker = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)
-    if (role := _ROLE_OF.get(str(speaker).strip().lower())) is None:
+    if (role := _ROLE_OF.get(spoken := str(speaker).strip().lower())) is None:
         raise UserError(f"has the role {speaker!r:.40}. Use one of {', '.join(_ROLES)}.")
 
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if speaker == "function_call":
+    if spoken == "function_call" and not calls:
         calls, content = content, None
-    if calls:
-        calls = _json(calls)
+    if calls and (calls := _json(calls)):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    if content is None:
-        content = "" if calls else message.pop("refusal", None)
-    if isinstance(content, list):
-        content = "".join(map(_part, content))
-    if not isinstance(content, str):
-        raise UserError('needs a "content" string, a list of text parts, or "tool_calls".')
-    if (weight := message.pop("weight", 1)) not in (0, 1, "0", "1"):
+    if content in (None, "") and message.get("refusal"):
+        content = message.pop("refusal")
+    content = "" if content is None and calls else _text(content, role)
+    if (learnt := truth(weight := message.pop("weight", 1))) is None:
         raise UserError(f"has the weight {weight!r:.40}. Use 1 to learn it, or 0 not to.")
-    return {"role": role, "content": content} | message | ({} if int(weight) else {"weight": 0})
+    if role == "assistant":
+        learnt &= all(truth(message.get(name)) is not off for name, off in SWITCHES.items())
+    return {"role": role, "content": content} | message | ({} if learnt else {"weight": 0})
+
+
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and (role != "tool" or _are_parts(content)):
+        return "".join(map(_part, content))
+    if type(content) in (int, float) or (role == "tool" and content is not None):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    raise UserError('needs a "content" string, a list of text parts, or "tool_calls".')
+
+
+def _are_parts(result: list[Any]) -> bool:
+    """A tool's result can also be a list of its own, such as the hits of a search."""
+    kinds = [item.get("type") if isinstance(item, dict) else None for item in result]
+    return bool(kinds) and all(kind in _TEXT_PARTS[1:] + _MEDIA_PARTS for kind in kinds)
 
 
 def _part(part: Any) -> str:
-    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, dict) else part
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else part
+    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+    if kind not in _TEXT_PARTS or not isinstance(text, str):
         raise UserError(
-            f"has a part of type {kind!r:.40}, but the model reads only text. Remove it."
+            f"has a part of type {kind!r:.40}, but the model reads only text. Remove it, or move "
+            'it to "reasoning_content" or "tool_calls" if it belongs there.'
         )
     return text
 
 
 def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
+    call = _json(call)
+    function = _json(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError('has a tool call with no "name". Write it as OpenAI does.')
+    # The arguments stand in the function or beside it, under one of several names.
+    fields = {k: v for k, v in [*call.items(), *function.items()] if v not in (None, "", {})}
+    given = [name for name in _ARGUMENTS if name in fields]
+    others = fields.keys() - {"name", "function", "type", "id", "call_id", "index", "description"}
+    if len(given) > 1 or (others and not given):
+        names = ", ".join(f'"{name}"' for name in given or sorted(map(str, others)))
+        raise UserError(f'has a tool call with {names[:200]}. Put its arguments in "arguments".')
     # OpenAI sends the arguments as a string of JSON, which a template would quote a second time.
-    arguments = _json(function.get("arguments") or {})
-    rest = {} if call is function else {k: v for k, v in call.items() if v is not None}
+    arguments = _json(fields[given[0]] or {}) if given else {}
+    rest = {k: v for k, v in call.items() if v is not None and k not in ("name", *_ARGUMENTS)}
     return rest | {
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
@@ -99,6 +132,6 @@ def _call(call: Any) -> dict[str, Any]:
 
 def _json(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise UserError(f"has a tool call that is not JSON ({error}). Mend it.") from error
+        return parsed(value, "tool_calls")
+    except UserError as error:
+        raise UserError(f"has a tool call that is not JSON ({value[:40]!r}). Mend it.") from error

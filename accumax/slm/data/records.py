@@ -1,13 +1,12 @@
 """What a record's columns mean: a document, a conversation, or a prompt and its answer."""
 
 import decimal
-import json
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from accumax.slm.data.containers import HALF_PAIR_MESSAGE
-from accumax.slm.data.messages import Messages, objects, standardize
+from accumax.slm.data.cells import objects, parsed, truth
+from accumax.slm.data.messages import Messages, is_turns, standardize, unlearnt
+from accumax.slm.data.tables import Row
 from accumax.slm.errors import UserError
 
 # The columns that each kind of record must have.
@@ -19,17 +18,30 @@ _KINDS = (
     ("text",),
 )
 _REQUIRED = tuple(field for kind in _KINDS for field in kind)
-_OPTIONAL = ("input", "history", "system", "tools")
+# Those that any conversation or exchange may have.
+_SHARED = ("tools", "functions", "chat_template_kwargs", "label", "kto_tag")
+_OPTIONAL = ("input", "history", "system", *_SHARED)
 FIELDS = _REQUIRED + _OPTIONAL
+_ALPACA = ("instruction", "input", "output")
+# These would steer the rendering itself, and not the template.
+_NO_OPTIONS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class Chat(NamedTuple):
-    """`plain` is a single exchange as prompt and completion, for a model with no chat template."""
+    """A conversation, as a record gives it.
+
+    Attributes:
+        options: More variables for the chat template.
+        plain: A single exchange as prompt and completion, for a model with no chat template.
+        unused: The record's columns that have no part in it.
+    """
 
     messages: Messages
     tools: list[dict[str, Any]] | None = None
     plain: tuple[str, str] | None = None
     where: str = ""
+    options: dict[str, Any] | None = None
+    unused: tuple[str, ...] = ()
 
 
 class Columns:
@@ -53,7 +65,15 @@ class Columns:
     def interpret(self, record: Any, where: str) -> str | Chat:
         try:
             fields = self._fields(record)
-            return _example(self._kind(fields, record), fields, where)
+            kind = self._kind(fields, record)
+            if kind == "text":
+                return _document(fields)
+            chat, used = _chat(kind, fields)
+            # An empty field loses nothing.
+            used |= {field for field in self.names if fields.get(field) in (None, "", [])}
+            taken = {self.names.get(field) for field in used}
+            unused = tuple(key for key in record if key.strip().lower() not in taken)
+            return chat._replace(where=where, unused=tuple(filter(None, unused)))
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
         except RecursionError as error:
@@ -68,7 +88,9 @@ class Columns:
                 raise UserError(
                     f'two columns are called "{name}", in some letter case. Rename one.'
                 )
-            columns[name] = value
+            if isinstance(record, Row) and name in self.names.values() and is_turns(value):
+                value = objects(value, key)
+            columns[name] = value if value == value else ""  # NaN is pandas' empty cell.
         for field in self.chosen.keys() & _OPTIONAL:
             if self.chosen[field] not in columns:
                 raise UserError(f'{_found(record)}, but not "{self.chosen[field]}". Mend --column.')
@@ -97,41 +119,47 @@ def _found(record: dict[str, Any]) -> str:
     return f"found the columns {names}" if names else "found no columns"
 
 
-def _example(kind: str, fields: dict[str, Any], where: str) -> str | Chat:
-    if kind == "text":
-        if not isinstance(fields["text"], str):
-            raise UserError('expected a "text" string. Choose another column with --column.')
-        return _checked(fields["text"])
+def _document(fields: dict[str, Any]) -> str:
+    if not isinstance(fields["text"], str):
+        raise UserError(
+            'expected a "text" string. Choose another column with --column, or if this one holds '
+            "messages, give --column messages=NAME."
+        )
+    return _checked(fields["text"])
 
-    plain = None
+
+def _chat(kind: str, fields: dict[str, Any]) -> tuple[Chat, set[str]]:
+    """Also gives the fields that went into it."""
+    plain, used = None, {kind, *_SHARED}
     if kind in ("messages", "conversations"):
         messages = standardize(fields[kind], kind)
-    elif kind == "prompt" and _is_turns(fields["prompt"]):
-        completion = fields["completion"]
-        if not _is_turns(completion):
-            completion = [{"role": "assistant", "content": _string(fields, "completion")}]
-        messages = standardize(fields["prompt"], "prompt")
-        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-        messages += standardize(completion, "completion")
+    elif kind == "prompt" and (is_turns(fields["prompt"]) or is_turns(fields["completion"])):
+        messages = unlearnt(_turns(fields, "prompt", "user"))
+        messages += _turns(fields, "completion", "assistant")
+        used |= {"completion"}
     else:
-        asking = ("prompt",) if kind == "prompt" else ("instruction", "input")
+        *asking, answering = ("prompt", "completion") if kind == "prompt" else _ALPACA
         prompt = "\n\n".join(filter(None, (_string(fields, field) for field in asking)))
-        answer = _string(fields, "completion" if kind == "prompt" else "output")
+        answer = _string(fields, answering)
         messages = [*_history(fields), *_exchange(prompt, answer)]
         plain = prompt + ("" if kind == "prompt" else "\n\n"), answer
+        used |= {*asking, answering, "history"}
     if not any(message["role"] == "assistant" for message in messages):
         raise UserError("no message is the assistant's, so nothing can be learnt. Remove it.")
+    if _is_rejected(fields) or not any(m["content"] or len(m) > 2 for m in messages):
+        messages = unlearnt(messages)
     if messages[0]["role"] != "system" and (system := _string(fields, "system")):
         messages.insert(0, {"role": "system", "content": system})
-    tools = objects(fields.get("tools") or [], "tools") or None
-    return Chat(_checked(messages), _checked(tools), plain if len(messages) == 2 else None, where)
+    if messages[0]["content"] == str(fields.get("system")):
+        used |= {"system"}
+    chat = Chat(_checked(messages), _checked(_tools(fields)), plain if len(messages) == 2 else None)
+    return chat._replace(options=_checked(_options(fields))), used
 
 
-def _is_turns(value: Any) -> bool:
-    """A list of messages, or a table's cell that spells one."""
-    if isinstance(value, str):
-        return bool(re.match(r"""\[\s*{\s*["'](role|content)["']\s*:""", value))
-    return isinstance(value, list)
+def _turns(fields: dict[str, Any], field: str, role: str) -> Messages:
+    if is_turns(fields[field]):
+        return standardize(fields[field], field)
+    return [{"role": role, "content": _string(fields, field)}]
 
 
 def _exchange(question: Any, answer: Any) -> Messages:
@@ -140,19 +168,52 @@ def _exchange(question: Any, answer: Any) -> Messages:
 
 def _history(fields: dict[str, Any]) -> Messages:
     """Alpaca's earlier exchanges."""
-    history = fields.get("history") or []
-    try:
-        pairs = json.loads(history) if isinstance(history, str) else history
-        messages = [message for pair in pairs for message in _exchange(*pair)]
-    except (TypeError, ValueError) as error:
-        raise UserError('"history" must be a list of [question, answer] pairs.') from error
+    history = parsed(fields.get("history") or [], "history")
+    messages: Messages = []
+    for item in history if isinstance(history, list | tuple) else [history]:
+        if isinstance(item, list | tuple) and len(item) == 2:
+            messages += item if all(isinstance(x, dict) for x in item) else _exchange(*item)
+        elif isinstance(item, dict) and is_turns(item):
+            messages.append(item)
+        else:
+            raise UserError(
+                '"history" must be a list of [question, answer] pairs or of messages with a '
+                f'"role" and a "content", but it holds {item!r:.60}.'
+            )
     return standardize(messages, "history")
+
+
+def _is_rejected(fields: dict[str, Any]) -> bool:
+    """Preference data marks with a false label an answer that the model should not give."""
+    for field in ("label", "kto_tag"):
+        if truth(fields.get(field)) is False:
+            if field == "label" and str(fields[field]).strip().lower() != "false":
+                raise UserError(
+                    '"label" is 0, which can be a class or can mark a bad answer. Write false to '
+                    "leave the record out, or rename the column to train on it."
+                )
+            return True
+    return False
+
+
+def _tools(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """`functions` is OpenAI's older form, without the object around each."""
+    tools, functions = (objects(fields.get(name) or [], name) for name in ("tools", "functions"))
+    wrapped = (f if "function" in f else {"type": "function", "function": f} for f in functions)
+    return tools + [tool for tool in wrapped if tool not in tools] or None
+
+
+def _options(fields: dict[str, Any]) -> dict[str, Any] | None:
+    options = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(options, dict):
+        raise UserError('"chat_template_kwargs" must be an object.')
+    if taken := sorted(options.keys() & _NO_OPTIONS):
+        raise UserError(f'"chat_template_kwargs" cannot set "{taken[0]}". Remove that key.')
+    return {str(name): value for name, value in options.items() if value is not None} or None
 
 
 def _string(fields: dict[str, Any], field: str) -> str:
     value = fields.get(field, "")
-    if value != value:  # NaN is how pandas writes an empty cell.
-        return ""
     if type(value) not in (str, int, float, decimal.Decimal):
         raise UserError(f'"{field}" must be a string, not {value!r:.40}.')
     return str(value)
@@ -168,7 +229,9 @@ def _checked(value: Any) -> Any:
         try:
             value.encode()
         except UnicodeError as error:
-            raise UserError(HALF_PAIR_MESSAGE) from error
+            raise UserError(
+                "a \\u escape is half of a surrogate pair. Mend or remove it."
+            ) from error
     if isinstance(value, decimal.Decimal):
         return float(value)
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -14,9 +14,11 @@ import tokenizers
 from accumax.slm.data.byte_tokenizer import byte_tokenizer_files
 from accumax.slm.data.controls import Controls
 from accumax.slm.data.messages import Messages
+from accumax.slm.data.omissions import Omission, omissions
+from accumax.slm.data.records import Chat
 from accumax.slm.data.template import Span, Template
 from accumax.slm.description import Description
-from accumax.slm.errors import UserError
+from accumax.slm.errors import UserError, raise_if_the_machines
 
 # Some tokenizers put a space in front of whatever they encode. In the middle of a document, this
 # goes in front to take that space, and its tokens are dropped.
@@ -79,6 +81,7 @@ class Tokenizer:
                 served = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 _ = served.backend_tokenizer
             except Exception as error:  # The libraries raise nothing more specific.
+                raise_if_the_machines(error, "Loading the tokenizer")
                 raise UserError(
                     f"The model's tokenizer.json or tokenizer_config.json cannot be loaded "
                     f"({type(error).__name__}: {error}). Fetch the model again."
@@ -120,11 +123,27 @@ class Tokenizer:
     def decode(self, ids: Any) -> str:
         return self._core.decode([int(i) for i in ids], skip_special_tokens=False)
 
+    def _template(self, tools: Any = None, options: Any = None) -> Template:
+        controls = self._controls
+        return Template(self._served, controls, controls.swap(tools), controls.swap(options))
+
+    @functools.cached_property
+    def chat_stops(self) -> set[int]:
+        """`stops`, and the tokens that close a turn, which a base model's files do not name."""
+        closing = self._template().closing_tokens() if self.has_template else []
+        return self.stops | set(self._served.convert_tokens_to_ids(closing))
+
+    def omissions(self, chat: Chat) -> list[Omission]:
+        """The parts of `chat` that the model's template does not write."""
+        safe = chat._replace(messages=list(map(self._controls.swap_message, chat.messages)))
+        return omissions(safe, self._template)
+
     def encode_chat(
         self,
         messages: Messages,
         tools: list[dict[str, Any]] | None = None,
         *,
+        options: dict[str, Any] | None = None,
         prompt: bool = False,
         enough: int | None = None,
     ) -> Tokens:
@@ -133,8 +152,7 @@ class Tokenizer:
         With `prompt`, it ends by asking for an answer. A long one is tokenized only until it has
         given `enough` tokens.
         """
-        controls = self._controls
-        template = Template(self._served, controls.swap(tools), controls)
+        controls, template = self._controls, self._template(tools, options)
         safe = list(map(controls.swap_message, messages))
         text, spans = template.render_with_spans(safe, prompt)
         # Nearly every conversation has no alias, and takes transformers' own tokenizer.

@@ -80,8 +80,11 @@ def read_data(
 
 def _sources(settings: Settings) -> list[Source]:
     """The training data, and the validation data if the user has set some apart."""
-    training = Source(settings.files, settings.columns, settings.validation, settings.plain)
-    validation = Source(settings.validation, settings.columns)
+    source = functools.partial(
+        Source, columns=settings.columns, whole_answers=settings.whole_answers
+    )
+    training = source(settings.files, apart=settings.validation, plain=settings.plain)
+    validation = source(settings.validation)
     return [training, validation] if settings.validation else [training]
 
 

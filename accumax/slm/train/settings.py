@@ -61,6 +61,7 @@ class Settings:
     start_example: int = 0  # and the examples that those took.
     unseen: bool = True  # Whether held-out examples that training repeats are left out.
     plain: tuple[str, ...] = ()  # Suffixes of tables that are read as plain text.
+    whole_answers: bool = False  # Whether it is refused that a template drops part of an answer.
 
     @classmethod
     def of(cls, **options: Any) -> "Settings":
@@ -75,6 +76,7 @@ class Settings:
             defaults["chat_context"] = CHAT_CONTEXT
         # SGD and Muon go unclipped so that they match their gated forms, which cannot clip.
         defaults["clip"] = float("adam" in given.get("method", cls.method))
+        defaults["whole_answers"] = True
         if "source" not in given and given.get("context", 0) > _LONGEST_CONTEXT:
             raise UserError(
                 f"A new model takes up to {_LONGEST_CONTEXT:,} tokens. Lower --context."
