@@ -124,6 +124,25 @@ def test_the_precision_on_a_gpu(capability, precision, monkeypatch):
     assert machine.faster_precision(128) == precision
 
 
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/jobs/7/step", "jobs/7/memory.max"),
+        ("0::/", "memory.max"),
+        ("4:cpu,memory:/jobs/7\n0::/", "memory/jobs/7/memory.limit_in_bytes"),
+        ("4:memory:/outside/the/container", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_the_limit_of_any_control_group_counts(membership, file, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_MEMBERSHIPS", write(tmp_path / "cgroup", membership))
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    for name, limit in (("jobs/7/step/memory.max", "max\n"), (file, "1000\n")):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        write(tmp_path / name, limit)
+    assert machine.host_bytes() == 1000
+
+
 @pytest.mark.exhaustive
 def test_epochs_take_every_example_as_often_and_validation_is_the_file(cli):
     Path("data").mkdir()

@@ -6,10 +6,13 @@ import gc
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import psutil
+
+_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def faster_precision(width: int) -> str:
@@ -36,10 +39,21 @@ def _has_bfloat16(capability: str) -> bool:
 def host_bytes() -> int:
     """The most memory that this process could ever have, with swap and in its container."""
     limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max".
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits) + psutil.swap_memory().total
+
+
+def _limit_files() -> Iterator[Path]:
+    """Of the process's control groups and all above them. Slurm and systemd limit inner ones."""
+    memberships = _MEMBERSHIPS.read_text() if _MEMBERSHIPS.exists() else ""
+    for controllers, name in re.findall(r"(?m)^\d+:([^:]*):/(.*)", memberships):
+        for group in (Path(name), *Path(name).parents):
+            if not controllers:  # Version 2 has one tree for all of them.
+                yield _CGROUPS / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / group / "memory.limit_in_bytes"
 
 
 def device_bytes(devices: int) -> int:
