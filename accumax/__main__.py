@@ -6,7 +6,7 @@ import sys
 
 _TRAIN_EXTRA = (
     "flax orbax huggingface_hub transformers tokenizers safetensors jinja2 pyarrow "
-    "matplotlib psutil filelock rich typer"
+    "matplotlib psutil filelock rich typer tensorboardX"
 )
 
 

@@ -28,6 +28,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False, None),
     "partial_rotary_factor": (1.0, None),
     "quantization_config": (None,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False, None),
 }
 _ROPE_SETTINGS = {
     "default": (),

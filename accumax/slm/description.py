@@ -13,10 +13,11 @@ import huggingface_hub.utils
 from accumax.slm.config import Config
 from accumax.slm.errors import UserError
 
+ADAPTER_CONFIG, GENERATION = "adapter_config.json", "generation_config.json"
 # All of a model but its weights.
 _DESCRIPTION = (
     "config.json",
-    "generation_config.json",
+    GENERATION,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -37,9 +38,12 @@ class Description:
 
     @classmethod
     def read(cls, model: str | Path) -> "Description":
-        folder = model_folder(model, _DESCRIPTION)
-        paths = [path for pattern in _DESCRIPTION for path in sorted(folder.glob(pattern))]
-        description = cls({p.relative_to(folder).as_posix(): _read(p) for p in paths})
+        if is_adapter(model):
+            raise UserError(
+                f"{model} holds only an adapter. Merge it into its base first: accumax export "
+                f"{model} OUT --dtype float32"
+            )
+        description = cls(_files_in(model_folder(model, _DESCRIPTION)))
         for name in ("config.json", "tokenizer.json"):
             if name not in description.files:
                 raise UserError(
@@ -47,6 +51,12 @@ class Description:
                 )
             _ = description.config  # Refuses a wrong architecture before anything else.
         return description
+
+    def overlaid(self, folder: Path) -> "Description":
+        """With any files that an adapter's folder brings. A tokenizer is replaced as a whole."""
+        own = {name: file for name, file in _files_in(folder).items() if name != "config.json"}
+        kept = ("config.json", GENERATION) if "tokenizer.json" in own else self.files
+        return Description({name: f for name, f in self.files.items() if name in kept} | own)
 
     def write(self, folder: Path) -> None:
         for name in self.files:
@@ -66,9 +76,33 @@ class Description:
             raise UserError(f"The model's {name} is not a JSON object. Fetch the model again.")
         return value
 
+    def stopping_at(self, tokens: set[int]) -> "Description":
+        """With `tokens` among those at which transformers' `generate` stops."""
+        special = {k: v for k, v in self.json("config.json").items() if k.endswith("_token_id")}
+        settings = self.json(GENERATION) or special
+        settings.pop("_from_model_config", None)  # Or transformers may go back to config.json.
+        settings["eos_token_id"] = self.stops + sorted(tokens - set(self.stops))
+        return Description(self.files | {GENERATION: json.dumps(settings, indent=2)})
+
+    @property
+    def stops(self) -> list[int]:
+        """As `generate` does, it reads config.json only where the other file does not say."""
+        found = (self.json(name).get("eos_token_id") for name in (GENERATION, "config.json"))
+        stops: Any = next((ids for ids in found if ids is not None), [])
+        return stops if isinstance(stops, list) else [stops]
+
     @property
     def config(self) -> Config:
         return Config.from_json(self.json("config.json"))
+
+
+def is_adapter(model: str | Path) -> bool:
+    return Path(model, ADAPTER_CONFIG).is_file() and not Path(model, "config.json").exists()
+
+
+def _files_in(folder: Path) -> dict[str, Any]:
+    paths = (path for pattern in _DESCRIPTION for path in sorted(folder.glob(pattern)))
+    return {path.relative_to(folder).as_posix(): _read(path) for path in paths}
 
 
 def _read(path: Path) -> str | bytes:

@@ -34,14 +34,17 @@ def causes(error: BaseException | None) -> str:
     return f"{type(error).__name__}: {error}\n{causes(error.__cause__ or error.__context__)}"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_NO_MEMORY.search(causes(error)))
+
+
 def raise_if_the_machines(error: BaseException, doing: str) -> None:
     """Call this before blaming a file for `error`, since the user may then delete the file."""
-    text = causes(error)
-    for refusal in filter(text.__contains__, _REFUSALS):
+    for refusal in filter(causes(error).__contains__, _REFUSALS):
         raise UserError(
             f"{doing} failed, because the system said: {refusal}. Put that right and try again."
         ) from error
-    if _NO_MEMORY.search(text):
+    if is_out_of_memory(error):
         raise UserError(
             f"{doing} ran out of memory. Free some, or use a larger machine, and try again."
         ) from error

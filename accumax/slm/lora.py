@@ -1,8 +1,6 @@
-"""LoRA: small trainable pairs beside a frozen model's matrices, and the adapter that peft loads."""
+"""LoRA: small trainable pairs beside a frozen model's matrices."""
 
 import hashlib
-import json
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from accumax.slm import weights
-from accumax.slm.catalog import WEIGHTS, Role, weights_of
+from accumax.slm.catalog import Role, weights_of
 from accumax.slm.model import Adapter, Llama
 
 
@@ -39,29 +36,3 @@ def digest(frozen: Any) -> str | None:
     for leaf in leaves:
         hasher.update(np.asarray(leaf).ravel().view(np.uint8).data)
     return hasher.hexdigest() if leaves else None
-
-
-def save_adapter(llama: Llama, base: str, folder: Path) -> None:
-    """Writes the adapters in peft's format, for the model that is named `base`."""
-    tensors = {}
-    for name, adapter in llama.layers.adapters.items():
-        for letter, stacked in (("A", adapter.a), ("B", adapter.b)):
-            matrices = np.asarray(stacked.get_value())
-            for tensor, matrix in zip(WEIGHTS[name].tensors(llama.config), matrices, strict=True):
-                module = tensor.removesuffix(".weight")
-                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = matrix
-    rank = adapter.a.shape[1]
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "target_modules": sorted(llama.layers.adapters),
-        "r": rank,
-        "lora_alpha": rank,  # peft scales the pair's product by alpha / r, and we by 1.
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": True,
-    }
-    with weights.whole_folder(folder) as partial:
-        (partial / "adapter_config.json").write_text(json.dumps(config, indent=2), "utf-8")
-        weights.write_tensors(tensors, partial / "adapter_model.safetensors")

@@ -16,10 +16,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from accumax.slm import ops
 from accumax.slm.catalog import WEIGHTS, weights_of
 from accumax.slm.config import Config
 from accumax.slm.description import Description, model_folder
-from accumax.slm.errors import UserError
+from accumax.slm.errors import UserError, raise_if_the_machines
 from accumax.slm.model import Llama
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -27,6 +28,7 @@ _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": j
 _TABLE, _HEAD = WEIGHTS["embed_tokens"].tensor, WEIGHTS["lm_head"].tensor
 # A merged model is made a shard at a time, so this bounds the memory that saving it takes.
 _MERGED_SHARD_BYTES = 200 * 10**6
+_dither = jax.jit(ops.dither, static_argnums=1)
 
 
 def _files(model: str | Path) -> list[Path]:
@@ -54,10 +56,13 @@ def _files(model: str | Path) -> list[Path]:
     return fetch(*names_in(path, "weight_map")) if path.suffix == ".json" else [path]
 
 
-def _open(path: Path) -> Any:
+def open_tensors(path: Path) -> Any:
     try:
         return safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, FileNotFoundError) as error:
+        if path.is_file():
+            path.open("rb").close()  # safetensors calls a file missing if it may not be read.
+        raise_if_the_machines(error, f"Reading {path}")
         raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from error
 
 
@@ -69,7 +74,7 @@ class Stored:
         self._places: dict[str, tuple[Path, str]] = {}
         self._kinds: dict[str, tuple[tuple[int, ...], str]] = {}
         for path in _files(model):
-            with _open(path) as file:
+            with open_tensors(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     # A model that was saved without its output layer has no prefix.
                     tensor = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
@@ -114,7 +119,7 @@ class Stored:
     def _read(self, tensor: str) -> np.ndarray:
         # Opened for each tensor, since the pages read from an open file count as our memory.
         path, key = self._places[tensor]
-        with _open(path) as file:
+        with open_tensors(path) as file:
             return file.get_tensor(key)
 
     def dtype(self, name: str) -> Any:
@@ -143,25 +148,32 @@ def load_model(model: str | Path, config: Config) -> Llama:
 @contextlib.contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """A folder to write in, which gets the name `folder` only once it is complete."""
-    partial = folder.with_suffix(".partial")
+    partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     yield partial
     partial.rename(folder)
 
 
-def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+def write_tensors(tensors: dict[str, np.ndarray], path: Path, **metadata: str) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone.
     try:
-        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+        safetensors.numpy.save_file(tensors, path, {"format": "pt"} | metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
 
 
-def save_model(llama: Llama, description: Description, folder: Path) -> None:
-    """Writes the model with any adapters merged in. Float32: bfloat16 would erase a fine-tune."""
+def save_model(
+    llama: Llama, description: Description, folder: Path, dtype: str = "float32"
+) -> None:
+    """Writes the model with any adapters merged in.
+
+    For bfloat16 it dithers the weights: rounding to nearest would erase much of a fine-tune.
+    """
     config, adapters = llama.config, llama.layers.adapters
     table = weights_of(config)
     places = {
@@ -173,14 +185,14 @@ def save_model(llama: Llama, description: Description, folder: Path) -> None:
     def value(name: str, layer: int) -> np.ndarray:
         whole = np.asarray(llama.weight(name))
         part = np.asarray(whole[layer] if table[name].in_layers else whole, np.float32)
-        if name not in adapters:
-            return part
-        a, b = (np.asarray(x.get_value())[layer] for x in (adapters[name].a, adapters[name].b))
-        return part + b @ a
+        if name in adapters:
+            a, b = (np.asarray(x.get_value())[layer] for x in (adapters[name].a, adapters[name].b))
+            part = part + b @ a
+        return part if dtype == "float32" else np.asarray(_dither(part, dtype))
 
     def size(place: tuple[str, int]) -> int:
         weight = table[place[0]]
-        return 4 * math.prod(weight.shape(config)[weight.in_layers :])
+        return jnp.dtype(dtype).itemsize * math.prod(weight.shape(config)[weight.in_layers :])
 
     limit = _MERGED_SHARD_BYTES if adapters else sum(map(size, places.values()))
     shards = huggingface_hub.split_state_dict_into_shards_factory(
@@ -189,7 +201,7 @@ def save_model(llama: Llama, description: Description, folder: Path) -> None:
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=limit,
     )
-    settings = description.json("config.json") | {"dtype": "float32", "torch_dtype": "float32"}
+    settings = description.json("config.json") | {"dtype": dtype, "torch_dtype": dtype}
     settings["architectures"] = [config.architecture]
     settings.pop("transformers_weights", None)
     files = description.files | {"config.json": json.dumps(settings, indent=2)}

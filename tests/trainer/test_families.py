@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from slm_support import adapted, saved_model
 
-from accumax.slm import lora, weights
+from accumax.slm import adapters, weights
 from accumax.slm.catalog import weights_of
 from accumax.slm.config import Config
 from accumax.slm.description import Description
@@ -69,7 +69,38 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(family, tmp_pa
 
     monkeypatch.setattr(weights, "_MERGED_SHARD_BYTES", 40_000)
     llama = adapted(saved_model(base := tmp_path / "base", model_type=family))
-    lora.save_adapter(llama, str(base), tmp_path / "adapter")
+    adapters.save(llama, str(base), Description.read(base), tmp_path / "adapter")
     weights.save_model(llama, Description.read(base), tmp_path / "merged")
     assert_same_logits(peft.PeftModel.from_pretrained(theirs(base), tmp_path / "adapter"), llama)
     assert_same_logits(theirs(tmp_path / "merged"), llama)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True, "layers_to_transform": [1]}])
+def test_an_adapter_that_peft_saved_computes_the_same(options, tmp_path):
+    import peft
+
+    config = saved_model(base := tmp_path / "base").config
+    settings = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options)
+    network = peft.get_peft_model(theirs(str(base)), settings)
+    network.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(network, adapters.Saved(tmp_path / "adapter").load(config, widen=True))
+
+
+def test_peft_finds_a_base_that_is_a_run(tmp_path):
+    import peft
+
+    (run := tmp_path / "run").mkdir()
+    (run / "run.json").touch()
+    llama = adapted(saved_model(run / "model"))
+    adapters.save(llama, str(run), Description.read(run), tmp_path / "adapter")
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), llama)
+
+
+def test_transformers_takes_the_exports_type_and_its_stops(tmp_path):
+    llama = saved_model(base := tmp_path / "base")
+    description = Description.read(base).stopping_at({7})
+    weights.save_model(llama, description, tmp_path / "half", "bfloat16")
+    network = theirs(tmp_path / "half")
+    assert str(network.dtype) == "torch.bfloat16"
+    assert network.generation_config.eos_token_id == [256, 258, 7]
+    assert_same_logits(network.float(), weights.load_model(tmp_path / "half", llama.config))

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from slm_support import adapted, saved_model, tiny_model
 
-from accumax.slm import lora, output, weights
+from accumax.slm import adapters, lora, output, weights
 from accumax.slm.description import Description
 from accumax.slm.model import Compute
 
@@ -55,6 +55,7 @@ def test_the_merged_model_computes_the_same(shard_bytes, tmp_path, monkeypatch):
     merged = weights.load_model(tmp_path / "merged", llama.config)
     np.testing.assert_allclose(merged(TOKENS), llama(TOKENS), atol=1e-4)
 
-    lora.save_adapter(llama, "base", tmp_path / "adapter")
+    base = tmp_path / "base"
+    adapters.save(llama, str(base), Description.read(base), tmp_path / "adapter")
     config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert config["r"] == config["lora_alpha"] == 4

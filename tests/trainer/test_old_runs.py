@@ -2,7 +2,7 @@
 
 format_1.tar.xz holds tiny runs that accumax 0.1.0 stopped after step 4 of 6, and their data. Its
 unbroken.json has the losses that 0.1.0 itself went on to. The runs' paths start with /project, so
-each is also a run that was moved together with its data.
+each is also a run that was moved together with its data. format_2.tar.xz is the same for 0.2.0.
 """
 
 import dataclasses
@@ -21,10 +21,11 @@ from accumax.slm.train.settings import Settings
 
 
 @pytest.fixture
-def unbroken(cli, monkeypatch):
+def unbroken(cli, monkeypatch, request):
     """Unpacks the runs into the working directory."""
     monkeypatch.setattr(plots, "plot_curves", lambda *_: None)
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+    name = f"format_{getattr(request, 'param', 1)}.tar.xz"
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
         archive.extractall(filter="data")
     return json.loads(Path("unbroken.json").read_text())
 
@@ -42,6 +43,24 @@ def test_a_stopped_run_of_format_1_goes_on_as_it_would_have(name, unbroken, monk
     for metric, wanted in unbroken[name].items():
         np.testing.assert_allclose(metrics(run, metric), wanted, rtol=5e-5)
     assert json.loads((run / "run.json").read_text())["format"] == 2
+
+
+@pytest.mark.parametrize("unbroken", [2], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("longer", {"steps": 6}),  # It had finished at step 2, and was made longer.
+        # Its template leaves out its answers' reasoning, which a new run would refuse.
+        pytest.param("chat", {"epochs": 1}, marks=pytest.mark.exhaustive),
+        pytest.param("lora", {}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_stopped_run_of_format_2_goes_on_as_it_would_have(name, options, unbroken):
+    run = Path("runs", name)
+    assert metrics(run, "step") == [1, 2, 3, 4]
+    trainer.resume(run, Console(quiet=True), **options)
+    for metric, wanted in unbroken[name].items():
+        np.testing.assert_allclose(metrics(run, metric), wanted, rtol=5e-5)
 
 
 @pytest.mark.exhaustive

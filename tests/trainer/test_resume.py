@@ -1,5 +1,7 @@
 """Nothing is lost: signals, crashes, full disks and changed data."""
 
+import dataclasses
+import errno
 import os
 import resource
 import shutil
@@ -10,12 +12,16 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from slm_support import TEXT, TINY, metrics, write
 
 from accumax.slm.commands.cli import run as run_command
-from accumax.slm.train import checkpoints
-from accumax.slm.train.folder import RunFolder
+from accumax.slm.errors import UserError
+from accumax.slm.train import board, checkpoints, resuming
+from accumax.slm.train.folder import Record, RunFolder
+from accumax.slm.train.settings import Settings
 
 OPTIONS = [*map(str, TINY), "--steps", "120", "--checkpoint-every", "20"]
 
@@ -138,7 +144,8 @@ def test_a_run_is_made_longer_and_keeps_what_it_had(cli, run):
     shutil.copytree(run / "checkpoints/4", run / "checkpoints/best")
     write(run / "checkpoints/notes.txt", "Mine.")
     model, losses = (run / "model/model.safetensors").read_bytes(), metrics(run)
-    assert "new total" in cli("train", "--resume", run, "--steps", 4, status=1)
+    assert "new total" in cli("train", "--resume", run, "--steps", 3, status=1)
+    assert "is finished" in cli("train", "--resume", run, "--steps", 4)
     assert "Resuming after step 4" in cli("train", "--resume", run, "--steps", 8)
     assert metrics(run)[:4] == losses and metrics(run, "step") == list(range(1, 9))
     assert metrics(run, "learning_rate")[4:] == metrics(run, "learning_rate")[:4]
@@ -146,6 +153,81 @@ def test_a_run_is_made_longer_and_keeps_what_it_had(cli, run):
     assert (run / "model-4/model.safetensors").read_bytes() == model
     assert (run / "model/model.safetensors").read_bytes() != model
     assert {path.name for path in (run / "checkpoints").iterdir()} == {"8", "best", "notes.txt"}
+
+
+def resumed(settings, done, **options):
+    """The settings with which a run on 80 examples goes on after update `done`."""
+    changes = resuming.differing(settings, resuming.check_changes(options))
+    after = resuming.changed(RunFolder(Path()), Record(settings), done, changes)
+    return after.with_epochs_counted(80, settings)
+
+
+@pytest.mark.parametrize("length", [{"steps": 10}, {"epochs": 2.0}])
+@pytest.mark.parametrize("again", [{"steps": 10}, {"epochs": 2.0}])
+def test_a_repeated_command_keeps_the_schedule(length, again):
+    def course(settings):
+        return settings.start_step, settings.steps, [settings.position(i) for i in range(4, 11)]
+
+    first = Settings.of(**length).with_epochs_counted(80)
+    assert course(resumed(first, 6, **again, learning_rate=3e-3)) == course(first)
+    longer = resumed(Settings.of(steps=4), 4, **length, learning_rate=0.1)
+    assert course(resumed(longer, 6, **again, learning_rate=0.1)) == course(longer)
+    assert resumed(longer, 6, steps=11).start_step == 6
+    # With no checkpoint left, the added part's schedule would start before the run does.
+    assert course(resumed(longer, 0)) == course(first)
+
+
+def test_a_repeated_budget_keeps_the_step():
+    planned = dataclasses.replace(Settings.of(max_memory="1GB"), micro_batch_size=2, remat=True)
+    assert resumed(planned, 6, max_memory="1GB") == planned
+    assert resumed(planned, 6, max_memory="2GB").micro_batch_size is None
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "ran out of memory"),
+        (ValueError("RESOURCE_EXHAUSTED: Failed to allocate"), "ran out of memory"),
+        (OSError(errno.EMFILE, os.strerror(errno.EMFILE)), "Too many open files"),
+        (RuntimeError("Unheard of"), "look whole, so keep it"),
+    ],
+)
+def test_a_whole_checkpoint_is_never_called_damaged(error, message, stored, monkeypatch):
+    def fail(*_):
+        raise Exception("Encountered error while reading array") from error  # As Orbax does.
+
+    monkeypatch.setattr(checkpoints, "_read", fail)
+    with pytest.raises(UserError, match=message) as caught:
+        checkpoints.restore(stored / "runs/finished/checkpoints", 4, [jnp.zeros(1)], None)
+    assert "remove" not in str(caught.value)
+
+
+@pytest.mark.exhaustive
+def test_changed_data_is_taken_on_request(cli, run):
+    shutil.rmtree(run / "model")
+    replace("data/a.txt", "e", "a")
+    assert "--changed-data" in cli("train", "--resume", run, "--steps", 4, status=1)
+    assert "as it is now" in cli("train", "--resume", run, "--steps", 4, "--changed-data")
+    assert (run / "model").exists()
+
+
+def test_tensorboard_has_each_update_once(cli, run):
+    """The run had none at first. Then it is resumed with events of updates that were lost."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    with board.scalars(run / "tensorboard", [{"step": 9, "loss": 1.0}]):
+        pass
+    cli("train", "--resume", run, "--steps", 8, "--tensorboard")
+    (file,) = (run / "tensorboard").iterdir()
+    data, found = file.read_bytes(), {}
+    while data:  # A record is its length, a checksum, the event and another checksum.
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        for value in event.summary.value:
+            found.setdefault(value.tag, []).append((event.step, value.simple_value))
+    validated = metrics(run, "initial_val_loss") + metrics(run, "val_loss")
+    np.testing.assert_allclose(found["loss"], list(enumerate(metrics(run), 1)), rtol=1e-6)
+    np.testing.assert_allclose(found["val_loss"], list(enumerate(validated)), rtol=1e-6)
 
 
 def zero_an_array(run):

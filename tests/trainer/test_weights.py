@@ -107,6 +107,7 @@ def test_a_sliding_window_in_use_becomes_the_limit(change, positions):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"attention_bias": True}, "q_proj.bias"),

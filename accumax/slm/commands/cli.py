@@ -6,13 +6,13 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import typer
 from typer import Argument, Option
 
-from accumax.slm.errors import Stopped, UserError
+from accumax.slm.errors import Stopped, UserError, is_out_of_memory
 from accumax.slm.terminal import Console, visible
 from accumax.slm.train.settings import METHODS, Settings
 
@@ -43,7 +43,9 @@ Columns = Annotated[
         help="The column that holds a field, as in text=body or prompt=question. Repeat it.",
     ),
 ]
-Model = Annotated[str, Argument(help="A Hugging Face name or folder, or a run's folder.")]
+Model = Annotated[
+    str, Argument(help="A Hugging Face name or folder, or a run's or an adapter's folder.")
+]
 Out = Annotated[Path | None, Option(help="A new folder.", show_default="under runs/")]
 Source = Annotated[
     str | None,
@@ -82,6 +84,9 @@ Precision = Annotated[str | None, _number("Of products: auto, float32 or bfloat1
 Width = Annotated[int | None, _number("Of a new model.", "128")]
 Layers = Annotated[int | None, _number("Of a new model.", "4")]
 Seed = Annotated[int | None, _number("For the first weights and the data's order.", "0")]
+TensorBoard = Annotated[
+    bool | None, Option("--tensorboard", help="Also write the metrics for TensorBoard.")
+]
 
 
 def _options(context: typer.Context) -> dict[str, Any]:
@@ -126,6 +131,7 @@ def train(
     layers: Layers = None,
     seed: Seed = None,
     checkpoint_every: Annotated[int | None, _number("In updates.", "100; 25 with --from")] = None,
+    tensorboard: TensorBoard = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show an example, the memory and the time; train nothing.")
     ] = False,
@@ -133,6 +139,9 @@ def train(
         Path | None,
         Option(metavar="DIR", help="Continue this run. A larger --steps or --epochs adds to it."),
     ] = None,
+    changed_data: Annotated[
+        bool, Option("--changed-data", help="With --resume: go on though the data has changed.")
+    ] = False,
 ) -> None:
     """Train a language model from scratch on bytes, or fine-tune one."""
     if resume:
@@ -140,7 +149,7 @@ def train(
             raise UserError("--resume goes on in the run's folder. Leave out --out and --dry-run.")
         from accumax.slm.train import trainer
 
-        trainer.resume(resume, Console(), **_options(ctx))
+        trainer.resume(resume, Console(), changed_data, **_options(ctx))
         return
     settings = _settings(ctx)
     from accumax.slm.commands.dry_run import preview
@@ -180,6 +189,7 @@ def compare(
     width: Width = None,
     layers: Layers = None,
     seed: Seed = None,
+    tensorboard: TensorBoard = None,
 ) -> None:
     """Train with several methods on the same batches: one table, one plot."""
     names = ",".join(method or ["gated-adamw,adamw,mean-of-squares,gated-muon"]).split(",")
@@ -229,6 +239,19 @@ def evaluate(
     _print(json.dumps(result) if as_json else words.format(**result))
 
 
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, Argument(help="A new folder.")],
+    dtype: Annotated[Literal["bfloat16", "float32"], Option(help="Of the weights.")] = "bfloat16",
+) -> None:
+    """Write a model at half the size, rounded so that a fine-tune is kept. Merges an adapter."""
+    from accumax.slm.commands import inference
+
+    inference.export(model, out, dtype)
+    _print(f"The model is in {out}, in {dtype}.")
+
+
 def _print(text: str) -> None:
     """Unlike a console, this leaves tabs as they are."""
     try:
@@ -253,5 +276,9 @@ def run(arguments: list[str]) -> int:
         message, status = f"error: {error.format_message()}", 2
     except (UserError, OSError) as error:
         message, status = f"error: {error}", 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        message, status = "error: memory ran out. Free some, or train with --max-memory.", 1
     print(visible(" ".join(message.splitlines())), file=sys.stderr)
     return status

@@ -58,10 +58,7 @@ class Tokenizer:
         self._core.no_padding()
         self._core.encode_special_tokens = False
 
-        # As `generate` does, read config.json only where generation_config.json does not say.
-        stops = description.json("generation_config.json").get("eos_token_id")
-        stops = description.json("config.json").get("eos_token_id") if stops is None else stops
-        stops = [] if stops is None else np.ravel(stops).tolist()
+        stops = description.stops
         self.end: list[int] = stops[:1] if eos is None else [eos]
         self.stops = {*self.end, *stops}
         probe = self._core.encode("a")

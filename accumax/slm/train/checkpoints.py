@@ -1,8 +1,9 @@
 """Orbax checkpoints of the parameters and the optimizer's state, with a checksum of each array."""
 
 import contextlib
+import json
 import logging
-import re
+import math
 import shutil
 import warnings
 import zlib
@@ -18,7 +19,7 @@ import orbax.checkpoint as ocp
 from flax import traverse_util
 
 import accumax
-from accumax.slm.errors import UserError
+from accumax.slm.errors import UserError, causes, raise_if_the_machines
 from accumax.slm.train.settings import format_bytes
 
 # One more array of the checkpoint, so that the two are written at one stroke. Format 1 lacks it.
@@ -29,10 +30,21 @@ class NotFinite(ArithmeticError):
     """The arrays hold a NaN or an infinity, so they were not saved."""
 
 
+def _manager(folder: Path) -> ocp.CheckpointManager:
+    """It finds and removes checkpoints. It writes none, since it would put each a folder deeper.
+
+    A checkpoint gets its plain number for a name only once it is whole. What has any other name is
+    the user's.
+    """
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Failures are raised as well.
+    options = ocp.CheckpointManagerOptions(create=False, save_root_metadata=False)
+    return ocp.CheckpointManager(folder.absolute(), options=options)
+
+
 def latest_step(folder: Path) -> int:
-    """0 if there is none. A checkpoint gets its plain number for a name only once it is whole."""
-    numbered = (p for p in folder.glob("*") if re.fullmatch("[1-9][0-9]*", p.name) and p.is_dir())
-    return max((int(path.name) for path in numbered), default=0)
+    """0 if there is none."""
+    with _manager(folder) as manager:
+        return manager.latest_step() or 0
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -82,18 +94,19 @@ def save(folder: Path, step: int, tree: Any) -> None:
 
 
 def _remove_stale(folder: Path) -> None:
-    """Older and half-written checkpoints. What has any other name is the user's."""
-    kept = str(latest_step(folder))
-    for path in folder.iterdir():
-        ours = re.fullmatch(r"[1-9][0-9]*(\.orbax-checkpoint-tmp.*)?", path.name)
-        if ours and path.name != kept:
-            shutil.rmtree(path, ignore_errors=True)
+    """Older and half-written checkpoints."""
+    with _manager(folder) as manager, contextlib.suppress(OSError):
+        for step in sorted(manager.all_steps())[:-1]:
+            manager.delete(step)
+    # The manager would remove these in the background, and with them the next that is written.
+    for path in folder.glob("[1-9]*.orbax-checkpoint-tmp*"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def restore(folder: Path, step: int, shapes: Any, tx: optax.GradientTransformation) -> Any:
     """The parameters and the state of `tx`, as `shapes` describes the two."""
     path, named = folder / str(step), _named(shapes)
-    with _damage_reported(path):
+    with _failure_explained(path):
         stored = _stored_shapes(path, next(iter(named.values())).sharding)
         if _CHECKSUMS not in stored:
             return _upgraded(_read(path, stored), shapes, tx)
@@ -146,12 +159,35 @@ class _Damage(Exception):
 
 
 @contextlib.contextmanager
-def _damage_reported(path: Path) -> Iterator[None]:
+def _failure_explained(path: Path) -> Iterator[None]:
+    """Calls a checkpoint damaged only on evidence, since the remedy is to delete it."""
     try:
         yield
     except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read.
-        reason = error if isinstance(error, _Damage) else "a file is missing or cut short"
+        raise_if_the_machines(error, f"Restoring {path}")
+        if reason := str(error) if isinstance(error, _Damage) else _broken_file(path):
+            raise UserError(
+                f"The checkpoint {path} is damaged: {reason}. Restore it from a copy, or remove it "
+                "to run again from step 0."
+            ) from error
         raise UserError(
-            f"The checkpoint {path} is damaged: {reason}. Restore it from a copy, or remove it to "
-            "run again from step 0."
+            f"Restoring {path} failed ({causes(error).splitlines()[0][:300]}). Its files look "
+            "whole, so keep it. Check that run.json is the run's own, and try again."
         ) from error
+
+
+def _broken_file(path: Path) -> str | None:
+    """Says which file is missing or cut short, if one is. Orbax's errors do not tell."""
+    file = path / "_METADATA"
+    try:
+        entries = json.loads(file.read_bytes())["tree_metadata"].values()
+        for name in (entry["key_metadata"][0]["key"] for entry in entries):
+            array = json.loads((file := path / name / ".zarray").read_bytes())
+            needed = math.prod(array["shape"]) * np.dtype(array["dtype"]).itemsize
+            if sum(chunk.stat().st_size for chunk in file.parent.glob("[0-9]*")) < needed:
+                return f"{name} is missing or cut short"
+        for file in (*path.glob("_sharding"), *path.glob("array_metadatas/*")):
+            json.loads(file.read_bytes())
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return f"{file.relative_to(path)} is missing or cut short"
+    return None

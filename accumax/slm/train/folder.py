@@ -5,6 +5,7 @@ base/           the model's configuration and tokenizer
 checkpoints/N/  the parameters and the optimizer's state after update N
 metrics.jsonl   a line per update
 curves.png
+tensorboard/    on request, the same lines as TensorBoard's events
 model/          the trained model, once the run is finished
 adapter/        with LoRA, the adapters alone; model/ has them merged in
 model-N/        the model of update N, where the run had finished before it was made longer
@@ -25,7 +26,7 @@ from typing import Any
 import filelock
 
 from accumax.slm.description import Description
-from accumax.slm.errors import UserError
+from accumax.slm.errors import UserError, raise_if_the_machines
 from accumax.slm.train.plots import History
 from accumax.slm.train.settings import Settings
 
@@ -101,6 +102,10 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
     def lock(self) -> filelock.AcquireReturnProxy:
         try:
             return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -143,6 +148,7 @@ class RunFolder:
         except UserError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise_if_the_machines(error, f"Reading {self.path / 'run.json'}")
             raise UserError(
                 f"{self.path} has no readable run.json. Give --resume the folder of a run, or "
                 "restore that file from a copy."

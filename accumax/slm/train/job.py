@@ -119,8 +119,12 @@ class Job:
         description: Description,
         scratch: Path | None,
         console: Console,
+        earlier: Settings | None = None,
     ) -> Iterator["Job"]:
-        """Reads and checks all data, and compiles the step. It loads no weights."""
+        """Reads and checks all data, and compiles the step. It loads no weights.
+
+        `earlier` are the settings that a run had before it was resumed.
+        """
         check_context(settings.context, description.config)
         check_sizes(description.config, settings)
         sources = _sources(settings)
@@ -137,7 +141,7 @@ class Job:
                     f"--batch-size {settings.batch_size} is more than the data's "
                     f"{split.training:,} examples. Lower it."
                 )
-            settings = settings.with_epochs_counted(split.training)
+            settings = settings.with_epochs_counted(split.training, earlier)
             workload = _workload(description.config, settings, corpus)
             with console.status("Compiling"):
                 engine = plan(description, workload, settings)

@@ -14,7 +14,14 @@ from accumax.slm.train.settings import Settings, flag, given_options
 
 LENGTHS = ("steps", "epochs")
 # Those that would not make it another run. The files are for data that has moved.
-_CHANGEABLE = (*LENGTHS, "learning_rate", "max_memory", "micro_batch_size", "checkpoint_every")
+_CHANGEABLE = (
+    *LENGTHS,
+    "learning_rate",
+    "max_memory",
+    "micro_batch_size",
+    "checkpoint_every",
+    "tensorboard",
+)
 _PLACES = ("files", "validation")
 
 
@@ -25,6 +32,15 @@ def check_changes(options: dict[str, Any]) -> dict[str, Any]:
             f"--resume takes {flag(fixed[0])} from the run, so leave it out. It can change "
             f"{', '.join(map(flag, _CHANGEABLE))}, and take the new place of data that has moved."
         )
+    return changes
+
+
+def differing(settings: Settings, changes: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what the run has already, so that repeating a command changes nothing."""
+    own = vars(settings) | {"learning_rate": settings.peak_rate}
+    if settings.epochs is not None and settings.examples is None:
+        del own["steps"]  # It was stopped before it had counted them.
+    changes = {name: value for name, value in changes.items() if value != own.get(name)}
     if "learning_rate" in changes and not changes.keys() & LENGTHS:
         raise UserError("--resume takes a --learning-rate only with more --steps or --epochs.")
     return changes
@@ -42,6 +58,11 @@ def changed(folder: RunFolder, record: Record, done: int, changes: dict[str, Any
         places |= {"micro_batch_size": None, "remat": False}
     elif "micro_batch_size" in changes:
         places["max_memory"] = None
+    if done < settings.start_step:  # The checkpoint from which it was made longer is gone too.
+        taken = min(done * settings.batch_size, settings.start_example)
+        settings = dataclasses.replace(
+            settings, start_step=done, start_example=taken, examples=None
+        )
     if changes.keys() & LENGTHS:
         # The rest of the run gets a schedule of its own, and takes up the data where it was left.
         taken = settings.position(done)
@@ -79,8 +100,8 @@ def _reading_of_format_1(settings: Settings) -> Settings:
     return settings
 
 
-def check_data(folder: RunFolder, record: Record, job: Job) -> str | None:
-    """Refuses data that has changed. Returns a line to print if only its tokens have."""
+def check_data(folder: RunFolder, record: Record, job: Job, may_differ: bool) -> str | None:
+    """Refuses data that has changed, unless it `may_differ`. Returns a line to print, if any."""
     settings, same_tokens = job.settings, record.tokens == job.corpus.token_digest
     if record.content is not None:
         same_data = record.content == job.content_digests
@@ -91,9 +112,13 @@ def check_data(folder: RunFolder, record: Record, job: Job) -> str | None:
         same_data = same_tokens or not (is_text and is_bytes(job.description))
     names = ", ".join(settings.files + settings.validation) or "the text of this Python"
     if not same_data:
+        # An earlier version misread some records, and only what it made of them is known.
+        doubt = "" if record.settings.whole_answers else ", or an earlier accumax misread it"
+        if may_differ:
+            return f"The data has changed{doubt}: {names}. The run goes on with it as it is now."
         raise UserError(
-            f"The data has changed since {folder.path} started: {names}. Restore it, or start a "
-            "new run."
+            f"The data has changed since {folder.path} started{doubt}: {names}. Restore it, start "
+            "a new run, or add --changed-data to go on with it as it is now."
         )
     if same_tokens:
         return None

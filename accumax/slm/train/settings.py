@@ -53,6 +53,7 @@ class Settings:
     validation: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     lora: int | None = None  # The adapters' rank.
+    tensorboard: bool = False
 
     # No option sets these.
     chat_context: int | None = None  # Where conversations are cut, if not at `context`.
@@ -129,8 +130,11 @@ class Settings:
         files, validation = absolute(self.files), absolute(self.validation)
         return dataclasses.replace(self, files=files, validation=validation, source=source)
 
-    def with_epochs_counted(self, training: int) -> "Settings":
-        """Turns `epochs` over `training` examples into steps. The last batch takes what is left."""
+    def with_epochs_counted(self, training: int, earlier: "Settings | None" = None) -> "Settings":
+        """Turns `epochs` over `training` examples into steps. The last batch takes what is left.
+
+        If that is the length that the run had with its `earlier` settings, it keeps its schedule.
+        """
         if self.epochs is None or self.examples is not None:
             return self
         examples = max(round(self.epochs * training), 1)
@@ -144,7 +148,11 @@ class Settings:
             raise UserError(f"--epochs {self.epochs:g} would take {steps:,} steps. Lower it.")
         if self.method == "lazy":  # It cannot weigh a short batch, so it fills the last one.
             examples = self.start_example + (steps - self.start_step) * self.batch_size
-        return dataclasses.replace(self, steps=steps, examples=examples)
+        counted = dataclasses.replace(self, steps=steps, examples=examples)
+        if earlier and earlier.steps == steps and earlier.start_step < self.start_step:
+            start, taken = earlier.start_step, earlier.start_example
+            return dataclasses.replace(counted, start_step=start, start_example=taken)
+        return counted
 
     def position(self, step: int) -> int:
         """How many examples the first `step` updates take."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import signal
 import threading
 import time
@@ -13,9 +14,9 @@ import jax
 from rich import progress
 from rich.console import Console
 
-from accumax.slm import lora, weights
+from accumax.slm import adapters, lora, weights
 from accumax.slm.errors import Stopped, UserError
-from accumax.slm.train import checkpoints, machine, methods, plots, resuming
+from accumax.slm.train import board, checkpoints, machine, methods, plots, resuming
 from accumax.slm.train.folder import Record, RunFolder, claim, digests
 from accumax.slm.train.job import Job, describe
 from accumax.slm.train.report import Result, report
@@ -35,12 +36,15 @@ def train(settings: Settings, out: Path | None, console: Console) -> Result:
             raise
 
 
-def resume(path: Path, console: Console, **options: Any) -> Result | None:
+def resume(
+    path: Path, console: Console, changed_data: bool = False, **options: Any
+) -> Result | None:
     """Goes on with a run, or makes it longer. Returns `None` if there is nothing left to do."""
     folder, changes = RunFolder(path), resuming.check_changes(options)
     folder.read_record()  # Before the lock leaves its file in what may be no run.
     with folder.lock():
         record, done = folder.read_record(), checkpoints.latest_step(folder.checkpoints)
+        changes = resuming.differing(record.settings, changes)
         if folder.model.exists():
             anew = f"accumax train FILES --from {path}"
             if not changes.keys() & resuming.LENGTHS:
@@ -52,26 +56,38 @@ def resume(path: Path, console: Console, **options: Any) -> Result | None:
                     f"The last checkpoint of {path} is gone, and the optimizer's state with it. "
                     f"Go on from its model in a new run: {anew}"
                 )
-        return _run(folder, record, resuming.changed(folder, record, done, changes), console)
+        settings = resuming.changed(folder, record, done, changes)
+        return _run(folder, record, settings, console, changed_data)
 
 
-def _run(folder: RunFolder, record: Record, settings: Settings, console: Console) -> Result:
+def _run(
+    folder: RunFolder,
+    record: Record,
+    settings: Settings,
+    console: Console,
+    changed_data: bool = False,
+) -> Result:
     done = checkpoints.latest_step(folder.checkpoints)
     history = folder.history(done)
+    if settings.tensorboard:
+        import tensorboardX  # noqa: F401  Now, so that a budget counts its memory.
     description = folder.read_base(record) if record.tokens else describe(settings)
-    with Job.prepare(settings, description, folder.path, console) as job:
-        note = resuming.check_data(folder, record, job) if record.tokens else None
+    with Job.prepare(settings, description, folder.path, console, record.settings) as job:
+        note = resuming.check_data(folder, record, job, changed_data) if record.tokens else None
         console.print("\n".join(filter(None, [job.summary(), f"Folder   {folder.path}", note])))
         try:
             params = _train(job, folder, done, history, console)
             plots.plot_curves({settings.method: history}, folder.path / "curves.png")
+            description = description.stopping_at(job.corpus.stops)
             if settings.lora:  # First, since model/ is what marks the run as finished.
-                lora.save_adapter(job.model(params), str(settings.source), folder.adapter)
+                adapters.save(job.model(params), str(settings.source), description, folder.adapter)
             weights.save_model(job.model(params), description, folder.model)
         except OSError as error:
+            is_full = re.search("space|room|quota|too large", str(error))
             raise UserError(
                 f"Writing to {folder.path} failed: {error.strerror or error}. "
-                f"{_last_good(folder)} Free some space, then: accumax train --resume {folder.path}"
+                f"{_last_good(folder)} {'Free some space' if is_full else 'Put that right'}, then: "
+                f"accumax train --resume {folder.path}"
             ) from error
         result = Result(folder.path, history, job.engine.state_bytes, job.engine.step_bytes)
         if not console.quiet:
@@ -120,7 +136,8 @@ def _train(job: Job, folder: RunFolder, done: int, history: plots.History, conso
     params, state = _start(job, folder, done, history, console)
     first = {} if done else {"initial_val_loss": job.validate(params)}
 
-    with _stop_requests() as requests, _progress_bar(console) as bar:
+    scalars = board.scalars(folder.tensorboard if settings.tensorboard else None, history)
+    with _stop_requests() as requests, _progress_bar(console) as bar, scalars as show:
         task = bar.add_task("", total=settings.steps, completed=done)
         batch = job.batch(done)
         for step in range(done + 1, settings.steps + 1):
@@ -141,6 +158,7 @@ def _train(job: Job, folder: RunFolder, done: int, history: plots.History, conso
 
             folder.log(line)
             history.append(line)
+            show(line)
             if saving:  # Before printing, which fails once the terminal is closed.
                 _save(folder, step, (params, state))
             status = f"loss {line['loss']:.3f}, {speed:,.0f} tokens/s"
