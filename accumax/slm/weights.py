@@ -172,7 +172,7 @@ def save_model(
 ) -> None:
     """Writes the model with any adapters merged in.
 
-    For bfloat16 it dithers the weights: rounding to nearest would erase much of a fine-tune.
+    For bfloat16 it dithers the weights: rounding to nearest can erase much of a fine-tune.
     """
     config, adapters = llama.config, llama.layers.adapters
     table = weights_of(config)

@@ -1,14 +1,15 @@
 """Lists and objects that a cell spells as text: in JSON, or as Python and NumPy print them."""
 
 import ast
-import io
 import json
-import tokenize
+import re
 from typing import Any
 
 from accumax.slm.errors import UserError
 
-_ATOMS = (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
+# A string, a number or a name; or else any other character. The `tokenize` module would take time
+# that grows with the square of a line's length.
+_TOKEN = re.compile(r"""(u?(["'])(?:\\.|(?!\2)[^\\])*+\2?|-?[\w.]+(?:[-+]\d+)?)|\S""", re.DOTALL)
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -18,7 +19,7 @@ def parsed(value: Any, name: str) -> Any:
     for parse in (json.loads, _printed):
         try:
             return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, tokenize.TokenError):
+        except (ValueError, SyntaxError, TypeError, RecursionError):
             continue
     raise UserError(f'"{name}" must be a list of objects or its JSON, not {value[:40]!r}.')
 
@@ -26,13 +27,12 @@ def parsed(value: Any, name: str) -> Any:
 def _printed(text: str) -> Any:
     """NumPy puts no commas between items, and Python would join two such strings into one."""
     parts, after_item = [], False
-    for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if token.string == "...":
+    for match in _TOKEN.finditer(text):
+        token, is_atom = match[0], bool(match[1])
+        if token == "...":
             raise ValueError("NumPy left out the middle of a long list.")
-        if token.string.strip():
-            is_atom = token.type in _ATOMS
-            parts += [","] * (after_item and (is_atom or token.string in "[{")) + [token.string]
-            after_item = is_atom or token.string in ")]}"
+        parts += [",", token] if after_item and (is_atom or token in "[{") else [token]
+        after_item = is_atom or token in ")]}"
     return ast.literal_eval(_Unwrapped().visit(ast.parse("".join(parts), mode="eval")))
 
 
