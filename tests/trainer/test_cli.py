@@ -154,7 +154,8 @@ def test_epochs_take_every_example_as_often_and_validation_is_the_file(cli):
     assert sum(metrics("run", "weight")) == tokens
     scored = json.loads(cli("eval", "run", "data/valid.jsonl", "--json"))
     assert scored["loss"] == pytest.approx(metrics("run", "val_loss")[-1], rel=1e-5)
-    assert "new total" in cli("train", "--resume", "run", "--epochs", 1, status=1)
+    assert "is finished" in cli("train", "--resume", "run", "--epochs", 1)
+    assert "new total" in cli("train", "--resume", "run", "--epochs", 0.5, status=1)
     cli("train", "--resume", "run", "--epochs", 2)
     assert sum(metrics("run", "weight")) == 2 * tokens
 
