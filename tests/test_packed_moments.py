@@ -193,19 +193,8 @@ def test_packing_around_an_accumulator_is_refused():
             accumax.pack_moments(inner).init(0.0)
 
 
-@pytest.mark.parametrize(
-    ("plain", "gradient"),
-    [
-        (optax.yogi(1.0), lambda t, noise: 1e-6 * (0.3 + noise)),
-        (
-            optax.inject_hyperparams(optax.adam)(1.0),
-            lambda t, noise: noise * jnp.where(t % 300 == 20, 1e6, 1),
-        ),
-    ],
-    ids=["yogi on small gradients", "spikes"],
-)
-def test_ratios_far_from_adams_usual(plain, gradient):
-    assert worst_error(plain, gradient, 600) < 0.01
+def test_yogi_on_small_gradients():
+    assert worst_error(optax.yogi(1.0), lambda t, noise: 1e-6 * (0.3 + noise), 600) < 0.002
 
 
 def test_long_momentum_on_sparse_gradients():

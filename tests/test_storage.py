@@ -161,6 +161,17 @@ def test_a_bfloat16_sum_has_no_bias_at_any_k(k):
     np.testing.assert_allclose([moved.mean(), long_scan(micro, state, xs)[-1]], 0.37, rtol=5e-3)
 
 
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_an_embeddings_rows_reach_a_bfloat16_sum(mode):
+    def embedded(w, ids):
+        return w.at[ids].get(mode=mode, wrap_negative_indices=False).sum() / len(ids)
+
+    tx, w = accumax.accumulate(optax.identity(), 2, accumulator_dtype=BF16), jnp.zeros((5, 3))
+    ids = jnp.array([[0, 0, 4], [-1, 7, 2], [2, 2, 2], [4, 9, 0]])
+    moved = accumax.make_step(embedded, tx)(w, tx.init(w), ids)[0]
+    np.testing.assert_array_equal(moved, jax.grad(embedded)(w, ids))
+
+
 @pytest.mark.parametrize("b2", [0.95, 0.999])
 def test_compact_stays_near_float32(b2):
     assert drift.drift(accumax.compact, b2)[1] < 0.016

@@ -15,6 +15,7 @@ from accumax._trees import (
     find,
     has_halves,
     is_inexact,
+    is_traced,
     map_nodes,
     pruned,
     widened,
@@ -105,8 +106,11 @@ def packed(
 
 
 def is_steady(b1: Any, b2: Any) -> bool:
-    """Whether these β are known to keep |m| / √v bounded, and so near the word's usual knee."""
-    return not any(b is None or isinstance(b, jax.Array) for b in (b1, b2)) and b1**2 < b2
+    """Whether these β keep |m| / √v bounded, and so near the word's usual knee.
+
+    Following the ratio takes another pass, so β that are traced are taken to be usual ones.
+    """
+    return is_traced(b1) or is_traced(b2) or bool(b1**2 < b2)
 
 
 def _is_packed(node: Any) -> bool:
@@ -159,8 +163,11 @@ def _check_moments(graph: Graph) -> bool:
     olds, news = (find(s, optax.ScaleByAdamState) for s in (graph.inputs[1], graph.outputs))
     steady, decays = True, _decays(graph)
     for old, new in zip(olds, news, strict=True):
+        # Yogi's v does not decay, and may stay far above the gradients.
         pairs = zip(jax.tree.leaves(old.mu), jax.tree.leaves(old.nu), strict=True)
-        steady &= all(is_steady(decays.get(mu), decays.get(nu)) for mu, nu in pairs)
+        steady &= all(
+            nu in decays and is_steady(decays.get(mu, 0), decays[nu] or 1) for mu, nu in pairs
+        )
         for mu, nu in zip(jax.tree.leaves(new.mu), jax.tree.leaves(new.nu), strict=True):
             if nu.aval.dtype != jnp.float32:  # It stays exact.
                 continue
@@ -181,10 +188,10 @@ def _check_moments(graph: Graph) -> bool:
 
 
 def _decays(graph: Graph) -> dict[Value, Any]:
-    """For each array that is multiplied by a written number, that number."""
+    """For each array that is multiplied by a scalar, that scalar, or 0 if it is not written in."""
     products = (op.inputs for op in graph.operations if op.name == "mul")
     pairs = (pair for a, b in products for pair in ((a, b), (b, a)))
-    return {x: graph.literal(factor) for x, factor in pairs if not factor.shape}
+    return {x: graph.literal(factor) or 0 for x, factor in pairs if not factor.shape}
 
 
 def _sources(values: list[Value], through: Collection[str]) -> set[Value]:

@@ -16,7 +16,7 @@ from accumax._trees import Tree, is_inexact
 from accumax._xla.addition import Addition
 from accumax._xla.graph import Graph, Operation, Value
 from accumax._xla.plan import Place, Plan, scan_counts
-from accumax._xla.sharding import explicit_axes, reshaped
+from accumax._xla.sharding import explicit_axes, reshaped, zeros_of
 from accumax._xla.switch import is_plain
 
 Sums = dict[int, jax.Array]
@@ -112,20 +112,14 @@ class _Run:
             return self._add(part, place)
         _, indices, rows = operands
         avals = place.total, *(x.aval for x in operation.inputs)
-        # A scatter rounds each of its additions to nearest.
-        rounds = place.total.dtype.itemsize < 4
-        if rounds or not place.is_whole(result) or any(map(explicit_axes, avals)):
-            zeros = jnp.zeros_like(rows, shape=result.shape)
-            zeros = (
-                jax.reshard(zeros, result.aval.sharding) if explicit_axes(result.aval) else zeros
-            )
-            return self._add(operation.run(zeros, indices, rows)[0], place)
-        total = self.sums[place.leaf]
-        options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
-        rows = self.add.term(rows).astype(total.dtype)
-        self.sums[place.leaf] = lax.scatter_add(
-            total.reshape(result.shape), indices, rows, params["dimension_numbers"], **options
-        ).reshape(total.shape)
+        total, new = self.sums[place.leaf], None
+        if place.is_whole(result) and not any(map(explicit_axes, avals)):
+            new = self.add.scattered(total.reshape(result.shape), indices, rows, params)
+        if new is not None:
+            self.sums[place.leaf] = new.reshape(total.shape)
+        else:
+            zeros = zeros_of(result.aval)
+            self._add(operation.run(zeros, indices, rows)[0], place)
 
     def _inside(self, plan: Plan, operands: list[Any], sums: Sums, trips: Any) -> Any:
         known = plan.graph.constants | dict(zip(plan.graph.inputs, operands, strict=True))
