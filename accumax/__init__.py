@@ -1,6 +1,7 @@
 """Gradient accumulation for JAX: K micro-batches give what the one big batch gives."""
 
 from accumax._diagnostics.equivalence import Report, check_equivalence
+from accumax._diagnostics.memory import Explanation, explain_memory
 from accumax._diagnostics.noise import noise_scale
 from accumax._diagnostics.scaling import half_life_rule, linear_rule, square_root_rule
 from accumax._methods.adam import gated_adam, gated_adamw
@@ -26,6 +27,7 @@ from accumax._xla.switch import plain_path
 __all__ = [
     "DoesNotFit",
     "ExactMoments",
+    "Explanation",
     "Fit",
     "MasterState",
     "PackedAdamState",
@@ -38,6 +40,7 @@ __all__ = [
     "chain",
     "check_equivalence",
     "compact",
+    "explain_memory",
     "fit_micro_batch",
     "from_float32",
     "from_optax",

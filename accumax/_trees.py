@@ -22,7 +22,9 @@ def is_absent(x: Any) -> bool:
 
 def dtype_of(x: Any) -> Any:
     """Of an array, a Python number or a type."""
-    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).dtype
+    return (
+        x if isinstance(x, jax.core.ShapedArray | jax.ShapeDtypeStruct) else jax.typeof(x)
+    ).dtype
 
 
 def is_inexact(x: Any) -> bool:
@@ -61,8 +63,12 @@ def widened(tree: Tree) -> Tree:
 
 
 def floating(params: Tree) -> Tree:
-    """Integer leaves as float32, since optax would give them integer moments."""
-    return jax.tree.map(lambda p: p if is_inexact(p) else widened(p), params)
+    """Integers and keys as float32, since optax would give them moments of their own types."""
+
+    def number(p: Any) -> Any:
+        return jnp.zeros(p.shape) if is_key(p) else p if is_inexact(p) else widened(p)
+
+    return jax.tree.map(number, params)
 
 
 def cast_like(new: Tree, old: Tree) -> Tree:

@@ -192,7 +192,7 @@ def in_place(monkeypatch):
     def recording(graph, buffer):
         plan = planned(graph, buffer)
         found.clear()
-        found.update(i for i, x in enumerate(jax.tree.leaves(graph.outputs)) if x in plan.gone)
+        found.update(i for i, x in enumerate(jax.tree.leaves(graph.outputs[0])) if x in plan.gone)
         return plan
 
     monkeypatch.setattr(carried, "planned", recording)

@@ -78,8 +78,8 @@ def test_both_passes_see_the_same_dropout_and_arguments():
 
 
 def test_outputs_keep_their_layout():
-    def fn(_, x):  # Time first, tokens flattened, and an axis that only happens to have the size.
-        return x, x.T.reshape(-1), jnp.ones((3, 1), int) * x[:1].astype(int)
+    def fn(_, x):  # Time first, two views, and an axis that only happens to have the size.
+        return x, jnp.stack([x.T, -x.T]), jnp.ones((3, 1), int) * x[:1].astype(int)
 
     x = 5 * draw(2, 7)
     found = accumax.map_batch(fn, micro_batch_size=3, batch_axis=1)(None, x)
@@ -87,6 +87,8 @@ def test_outputs_keep_their_layout():
     for bad, message in (
         (lambda _, x: x.mean(0), "whatever the batch"),
         (lambda _, x: x @ x.T, "joined"),
+        (lambda _, x: jnp.concatenate([x, -x]), "axis of their own"),
+        (lambda _, x: x.reshape(4, 4), "no other size"),
     ):
         with pytest.raises(ValueError, match=message):
             accumax.map_batch(bad, micro_batch_size=4)(None, draw(8, 4))

@@ -136,6 +136,7 @@ def test_per_example_with_padding_keys_and_aux():
         micro_batch_size=2,
         weight_fn=lambda b: b[1].sum(),
         has_aux=True,
+        reduce_aux={"mean": "mean"},
         per_example=jnp.sign,
     )
     batch = jnp.array([5.0, 9, -3, 2]), jnp.array([1.0, 0, 1, 1])
@@ -152,13 +153,15 @@ def test_aux_by_its_kind():
 
     x, mask = jnp.array([1.0, 2, 3, 9, 8, 7, 5, 6]), jnp.array([1, 1, 1, 0, 0, 0, 1, 1])
     options = {"micro_batch_size": 3, "weight_fn": lambda b: b[1].sum(), "has_aux": True}
-    fn = accumax.value_and_grad(with_aux, reduce_aux=(None, "sum", "max", "min"), **options)
+    fn = accumax.value_and_grad(
+        with_aux, reduce_aux=({"three": "mean"}, "sum", "max", "min"), **options
+    )
     (_, found), _ = fn(0.0, (x, mask))
     wanted = with_aux(0.0, (x, mask))[1]
     wanted[0]["three"] = jnp.full(3, (3 * 2 + 2 * 5.5) / 5)
     chex.assert_trees_all_close(found, wanted)
     with pytest.raises(ValueError, match=r"aux\[1\].*reduce_aux"):
-        accumax.value_and_grad(with_aux, **options)(0.0, (x, mask))
+        accumax.value_and_grad(with_aux, reduce_aux=({"three": "mean"},), **options)(0.0, (x, mask))
 
 
 def test_a_whole_equinox_model():

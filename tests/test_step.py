@@ -49,7 +49,7 @@ def test_metrics(method):
     def with_aux(params, batch):
         return loss(params, batch), {"y": jnp.sum(batch["y"] * batch["mask"]) / count(batch)}
 
-    step = accumax.make_step(with_aux, tx, weight_fn=count, has_aux=True)
+    step = accumax.make_step(with_aux, tx, weight_fn=count, has_aux=True, reduce_aux="mean")
     value, grads = grad(PARAMS, batch)
     wanted = {"loss": value, "weight": 4.0, "grad_norm": optax.tree.norm(grads)}
     wanted["aux"] = with_aux(PARAMS, batch)[1]

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accumax._diagnostics.keys import draws
 from accumax._diagnostics.pipelines import Pipelines, Source, flat, relative_error
+from accumax._step.split import Split
 from accumax._trees import Tree
 from accumax._xla.graph import Graph, Value
 
@@ -16,6 +18,8 @@ Loss = Callable[[Tree, Tree], jax.Array]
 
 def blame_loss(loss: Loss, params: Tree, batch: Tree, cuts: list[int], tolerance: float) -> str:
     cause = _blame_term(loss, params, batch, cuts, tolerance)
+    if cause == "coupled examples" and draws(jax.make_jaxpr(loss)(params, batch)):
+        return "repeated key"
     count = len(_terms(loss, params, batch)) if cause == "coupled examples" else 0
     if count > 1 and all(
         _blame_term(lambda *args, i=i: _terms(loss, *args)[i], params, batch, cuts, tolerance)  # type: ignore[misc]
@@ -23,6 +27,8 @@ def blame_loss(loss: Loss, params: Tree, batch: Tree, cuts: list[int], tolerance
         for i in range(count)
     ):
         return "several denominators"
+    if count and Split(batch, cuts[0]).growth(lambda x, p: loss(p, x), params).couples_only_data():
+        return "statistics of the batch"
     return cause
 
 

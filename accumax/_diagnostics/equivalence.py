@@ -10,8 +10,10 @@ import numpy as np
 import optax
 
 from accumax._diagnostics.blame import blame_loss, blame_pipeline
+from accumax._diagnostics.keys import constant_key
 from accumax._diagnostics.pipelines import Pipelines, Source, flat, relative_error
-from accumax._step.gradient import value_and_grad
+from accumax._diagnostics.trial import Trial
+from accumax._step.objective import Inputs
 from accumax._step.split import batch_size
 from accumax._trees import Tree, differentiated, is_inexact
 from accumax._window.refusals import check_count
@@ -29,6 +31,13 @@ _ADVICE = {
     "and the same tree of counts from `weight_fn`.",
     "weights not used": "The micro-batches' counts differ, but the pipeline weighs them alike, as "
     "`MultiSteps` does. Use `accumax.accumulate` with `weight=`, or `accumax.make_step`.",
+    "repeated key": "The loss draws random numbers from a key that every micro-batch gets alike, "
+    "so all drop the same units. Pass it as `key=`, and each gets its own.",
+    "statistics of the batch": "The loss uses statistics of the batch that do not depend on the "
+    "parameters, as PPO does when it normalises advantages. Compute them on the whole batch before "
+    "the step, which costs nothing.",
+    "another aux": "The gradient is right, but the aux is not the big batch's. Return means, sums "
+    "or values per example, and give each its rule in `reduce_aux`.",
     "coupled examples": "The loss is no mean over separate examples. For a contrastive, Dice or "
     "load-balancing loss, compute the per-example features with `accumax.map_batch` and do not "
     "split the batch again. With BatchNorm, no accumulation can match the big batch.",
@@ -86,10 +95,14 @@ def check_equivalence(
     plain: optax.GradientTransformation | None = None,
     *,
     args: Sequence[Any] = (),
-    weight_fn: Callable[[Tree], Any] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    key: jax.Array | None = None,
+    model_state: Tree = None,
+    micro_batch_size: int | None = None,
     ks: Sequence[int] = (2, 4, 8),
     every: int | None = None,
     tolerance: float = 0.01,
+    **options: Any,
 ) -> Report:
     """Compares accumulation with the big batch, and names the likely cause if they differ.
 
@@ -98,20 +111,25 @@ def check_equivalence(
     `plain` on their mean; before the last two, both pipelines' counts jump ahead, so that a
     schedule which runs too fast shows. A clip that these gradients never reach is not reported.
 
-    Use a batch that fits in memory whole, and turn dropout off.
+    Use a batch that fits in memory whole. Draws from `key`, `model_state` and NNX's streams are
+    made constant for the comparison, which turns dropout off. No argument is changed.
 
     Args:
-        loss_fn: Called as `loss_fn(params, batch, *args)`; returns the mean loss, or a tree of
-            means.
-        params: Where to take the gradient.
-        batch: Split along its first axis.
+        loss_fn: As in `value_and_grad`.
+        params: Where to take the gradient: a tree or a whole model.
+        batch: To be split.
         tx: Your accumulating pipeline. It may be built on `optax.MultiSteps` too.
         plain: What `tx` should equal on the big batch.
         args: More arguments for `loss_fn`.
-        weight_fn: As in `make_step`. An accumax `tx` gets its count as `weight=`.
+        kwargs: Its keyword arguments.
+        key: As in `make_step`.
+        model_state: As in `make_step`.
+        micro_batch_size: The one size at which to compare the gradient, in place of `ks`.
         ks: The K at which to compare the gradient.
         every: The K of `tx`, if it cannot be read from its state.
         tolerance: The relative error that counts as a difference. Raise it for half precision.
+        options: Those of `value_and_grad`, such as `weight_fn`, `has_aux` and `batch_axis`. An
+            accumax `tx` gets the count of `weight_fn` as `weight=`.
 
     Example:
         >>> import accumax, jax.numpy as jnp
@@ -121,28 +139,32 @@ def check_equivalence(
     """
     if (tx is None) != (plain is None):
         raise ValueError("Pass both the pipeline `tx` and its `plain` counterpart, or neither.")
-    examples = batch_size(batch)
+    examples = batch_size(batch, options.get("batch_axis", 0))
     for k in ks:
         check_count("ks", k)
     sizes = {k: examples // k for k in sorted(ks) if 1 < k <= examples}
+    if micro_batch_size is not None:
+        check_count("micro_batch_size", micro_batch_size)
+        sizes = (
+            {-(-examples // micro_batch_size): micro_batch_size}
+            if micro_batch_size < examples
+            else {}
+        )
     if not sizes:
         raise ValueError(
             f"A batch of {examples} cannot be split in any of {ks}. Pass a larger one."
         )
-    params, batch = jax.tree.map(jnp.asarray, (params, batch))
-
-    def loss(params: Tree, batch: Tree) -> jax.Array:
-        return jax.tree.reduce(jnp.add, loss_fn(params, batch, *args))
+    own = {"key": None if key is None else constant_key(), "model_state": model_state}
+    inputs = Inputs.of(batch, tuple(args), (kwargs or {}) | own)
+    trial = Trial(loss_fn, params, inputs, min(sizes.values()), options)
+    params, batch, loss, weight_fn = trial.params, trial.batch, trial.loss, trial.weight_fn
 
     @jax.jit
     def plainly(params: Tree, batch: Tree) -> tuple[jax.Array, Tree]:
         value, grads = jax.value_and_grad(loss, allow_int=True)(differentiated(params), batch)
+        if trial.objective.per_example:
+            grads = trial.accumulated(differentiated(params), batch, examples)[1]
         return value, jax.tree.map(lambda g: g if is_inexact(g) else jnp.zeros(g.shape), grads)
-
-    def accumulated(size: int) -> np.ndarray:
-        fn = value_and_grad(loss_fn, weight_fn=weight_fn, micro_batch_size=size)
-        grads = fn(differentiated(params), batch, *args)[1]
-        return flat(jax.tree.map(lambda g, like: g.astype(like.dtype), grads, gradient))
 
     def source(weigh: Callable[[Tree], Any] | None) -> Source:
         def micro_gradients(params: Tree, window: int, k: int) -> list[Any]:
@@ -168,7 +190,10 @@ def check_equivalence(
 
     gradient = plainly(params, batch)[1]
     pipelines = None if tx is None else Pipelines(tx, plain, params, gradient, every)
-    grads = {1: flat(gradient)} | {k: accumulated(size) for k, size in sizes.items()}
+    found = {k: trial.accumulated(differentiated(params), batch, n) for k, n in sizes.items()}
+    grads = {1: flat(gradient)} | {
+        k: flat(optax.tree.cast_like(g, gradient)) for k, (_, g) in found.items()
+    }
     errors = {k: relative_error(g, grads[1]) for k, g in grads.items()}
     norms = {k: float(np.linalg.norm(g)) for k, g in grads.items()}
     if not np.isfinite(grads[1]).all():
@@ -178,6 +203,8 @@ def check_equivalence(
     if max(errors.values()) > tolerance:
         cuts = list(sizes.values())
         causes.append(blame_loss(loss, differentiated(params), batch, cuts, tolerance))
+    elif not all(trial.has_aux_of_big_batch(aux, tolerance) for aux, _ in found.values()):
+        causes.append("another aux")
     if pipelines and all(map(np.isfinite, errors.values())):
         run = pipelines.run(source(weight_fn), weighted=weight_fn is not None, moving=True)
         update_error = max(run.errors)

@@ -65,7 +65,8 @@ class Mapped:
         rest = self.inputs._replace(batch=None), self.rest, options
         arrays, rebuild = split_arrays((buffer, batch, rest))
         places = [divided_at(total, self.axes) for total in totals]
-        places += jax.tree.leaves(batch_axes(batch, self.objective.batch_axis))
+        structure: Any = jax.tree.structure(batch)
+        places += structure.flatten_up_to(batch_axes(batch, self.objective.batch_axis))
         places += [None] * (len(arrays) - len(places))
 
         def on_device(names: tuple[str, ...], arrays: list[Any]) -> Any:

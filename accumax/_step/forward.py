@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.interpreters.ad import Zero
 
 from accumax._step.objective import Objective
 from accumax._step.outputs import Aux, weighted_mean
-from accumax._step.split import batch_axes
+from accumax._step.split import batch_axes, map_split
 from accumax._step.weights import Weights
 from accumax._trees import Scalar, Tree, ratio, zero_buffer
 from accumax._window.gradients import read_gradients
@@ -22,7 +23,9 @@ from accumax._xla.gates import Gate, when
 
 
 class Forward:
-    """`loss(trained, micro)`, which gives `terms, (aux, model_state)`, with its backward pass.
+    """`loss(trained, statistics, micro)`, with its backward pass.
+
+    The loss gives `terms, (aux, model_state)`.
 
     Args:
         seed: The loss scale, or 1.
@@ -35,6 +38,7 @@ class Forward:
         self,
         loss: Callable[..., Any],
         trained: Tree,
+        statistics: Tree,
         micro: Tree,
         seed: Scalar,
         present: jax.Array | None,
@@ -42,9 +46,10 @@ class Forward:
         weighs_first: bool,
     ) -> None:
         self.trained, self.seed = trained, seed
+        self.statistics = optax.tree.zeros_like(statistics)  # Their gradient, once one is taken.
         self.present, self.weighs_first = present, weighs_first
         self.losses, self.backward, (self.aux, self.model_state) = jax.vjp(
-            lambda trained: loss(trained, micro), trained, has_aux=True
+            lambda *both: loss(*both, micro), trained, statistics, has_aux=True
         )
 
     def add_to(self, buffer: Tree, factors: Any, keep: Gate, salt: Any) -> Tree:
@@ -58,7 +63,8 @@ class Forward:
         unscaled = Addition(1 / self.seed)
         if self.present is not None:
             return self._add(zero_buffer(self.trained), seeds, Addition()), factor
-        return jax.tree.map(unscaled.term, read_gradients(self._pull(seeds), self.trained)), factor
+        grads, self.statistics = self._pull(seeds)
+        return jax.tree.map(unscaled.term, read_gradients(grads, self.trained)), factor
 
     def _seeds(self, factors: Any) -> tuple[list[Any], Scalar]:
         """Splits the factors into a seed for each term, of which the largest is 1, and the rest.
@@ -79,23 +85,27 @@ class Forward:
         pairs = zip(self.losses, seeds, strict=True)
         return self.backward(
             [Zero(jax.typeof(x)) if seed is None else _seed(x, seed) for x, seed in pairs]
-        )[0]
+        )
 
     def _add(self, buffer: Tree, seeds: list[Any], addition: Addition) -> Tree:
         addition = dataclasses.replace(addition, factor=addition.factor / self.seed)
 
-        def add(seeds: list[Any], buffer: Tree) -> Tree:
-            return add_gradient(buffer, partial(self._pull, seeds), addition)
+        def add(seeds: list[Any], old: Tree) -> Tree:
+            buffer, statistics = add_gradient(old[0], partial(self._pull, seeds), addition)
+            return buffer, jax.tree.map(jnp.maximum, old[1], statistics)
 
+        both = buffer, self.statistics
         if self.present is None:
-            return add(seeds, buffer)
-        # A term with no count is 0/0, and must be left out of the backward pass. So where one is
-        # missing, each of the others gets a backward pass of its own.
-        everyone = self.present.all()
-        buffer = when(everyone, partial(add, seeds), buffer)
-        for term in range(len(seeds)):
-            alone = [seed if i == term else None for i, seed in enumerate(seeds)]
-            buffer = when(self.present[term] & ~everyone, partial(add, alone), buffer)
+            both = add(seeds, both)
+        else:
+            # A term with no count is 0/0, and must be left out of the backward pass. So where one
+            # is missing, each of the others gets a backward pass of its own.
+            everyone = self.present.all()
+            both = when(everyone, partial(add, seeds), both)
+            for term in range(len(seeds)):
+                alone = [seed if i == term else None for i, seed in enumerate(seeds)]
+                both = when(self.present[term] & ~everyone, partial(add, alone), both)
+        buffer, self.statistics = both
         return buffer
 
 
@@ -108,6 +118,7 @@ class PerExample:
         self,
         loss: Callable[..., Any],
         trained: Tree,
+        statistics: Tree,
         micro: Tree,
         seed: Scalar,
         weights: Weights,
@@ -118,15 +129,16 @@ class PerExample:
         axes = batch_axes(micro, objective.batch_axis)
 
         def one(example: Tree) -> Tree:
-            batch = jax.tree.map(jnp.expand_dims, example, axes)
+            batch = map_split(jnp.expand_dims, example, axes)
             own = partial(loss, example=lax.axis_index("example"))
-            forward = Forward(own, trained, batch, seed, None, weighs_first=False)
+            forward = Forward(own, trained, statistics, batch, seed, None, weighs_first=False)
             grads = change(forward.gradient(1.0)[0])
             weight = weights.of(batch)[0] if objective.weight_fn else jnp.ones([])
-            return forward.losses, forward.aux, grads, weight
+            return forward.losses, forward.aux, grads, weight, forward.statistics
 
-        losses, auxes, grads, counts = jax.vmap(one, (axes,), axis_name="example")(micro)
+        losses, auxes, grads, counts, peaks = jax.vmap(one, (axes,), axis_name="example")(micro)
         self.losses, self.mean = jax.tree.map(lambda x: weighted_mean(x, counts), (losses, grads))
+        self.statistics = jax.tree.map(lambda x: x.max(0), peaks)
         self.aux = aux.of_examples(auxes, counts)
 
     def gradient(self, factors: Any) -> tuple[Tree, Scalar]:

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from accumax._methods.exact import Exact
-from accumax._step import models
 from accumax._step.devices import sweep_of
-from accumax._step.job import Job
+from accumax._step.job import Job, Outcome
+from accumax._step.models import Problem, is_train_state, on_arrays
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName
-from accumax._trees import Tree, cast_like, is_inexact, is_number, ratio, scaled, zero_buffer
+from accumax._trees import Tree, cast_like, is_inexact, ratio, scaled, zero_buffer
 from accumax._window.refusals import check_count
 from accumax._xla.eager import compiled_when_eager
 
@@ -32,6 +31,7 @@ def value_and_grad(
     per_example: Callable[[Tree], Tree] | None = None,
     axis_name: AxisName | None = None,
     skip_nonfinite: bool = False,
+    wrt: Any = None,
 ) -> Callable[..., tuple[Any, ...]]:
     """`jax.value_and_grad` of a mean loss, in the memory of a micro-batch.
 
@@ -44,9 +44,10 @@ def value_and_grad(
     `skip_nonfinite` is that of `accumulate`. Under a loss scale, the gradients come back unscaled
     and in float32. A batch of no weight gives a NaN loss and zero gradients.
 
-    `params` may be a whole model. An NNX module gives what `nnx.value_and_grad` gives, and its
-    random streams and statistics advance with each micro-batch. An Equinox model gives what
-    `eqx.filter_value_and_grad` gives. In any other tree, integer leaves get zeros.
+    `params` may be a whole model, or a `TrainState`. An NNX module gives what `nnx.value_and_grad`
+    gives, for the variables that the filter `wrt` picks, by default `nnx.Param`. An Equinox model
+    gives what `eqx.filter_value_and_grad` gives. In any other tree, integer leaves get zeros. For
+    these, `wrt` is a filter as `eqx.filter` takes it, and the other leaves get `None`.
 
     Example:
         >>> import accumax, jax.numpy as jnp
@@ -60,27 +61,20 @@ def value_and_grad(
     )
 
     @compiled_when_eager
-    def run(objective: Objective, inputs: Inputs, params: Tree) -> Tree:
+    def run(objective: Objective, inputs: Inputs, params: Tree) -> Outcome:
         floats = jax.tree.map(lambda p: p if is_inexact(p) else None, params)
         job = Job(objective, inputs, int(micro_batch_size))
         sweep = sweep_of(objective, params, inputs, job.size, floats)
         sums = job.added(sweep.run(_SUM, zero_buffer(floats), skips=skip_nonfinite)).report
         grads = scaled(ratio(sweep.unit, sums.weight), sums.buffer)
         grads = cast_like(grads, floats) if inputs.loss_scale is None else grads
-        return sums.metrics, sums.model_state, grads
+        return Outcome(grads, None, sums.metrics, sums.model_state, sums.statistics)
 
     def fn(params: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        inputs, pure, module = Inputs.of(batch, args, kwargs), objective, None
-        if models.is_nnx(params):
-            module, (pure, params, rest) = params, models.split_nnx(objective, params)
-            inputs = inputs._replace(model_state=rest)
-        arrays, rebuild = models.arrays_of(params)
-        metrics, model_state, grads = run(pure.of_converted(rebuild), inputs, arrays)
-        if module is not None and pure.has_state:
-            models.update_nnx(module, model_state)
-        if not models.is_equinox(params):
-            grads = jax.tree.map(_zeros_if_missing, arrays, grads)
-
+        params = params.params if is_train_state(params) else params
+        problem = Problem(objective, Inputs.of(batch, args, kwargs), params)
+        problem = on_arrays(problem, int(micro_batch_size), wrt)
+        grads, _, metrics, model_state, *_ = problem.restore(run(*problem[:3]))
         value = metrics["loss"]
         if has_aux:
             value = value, (metrics["aux"], model_state) if has_state else metrics["aux"]
@@ -90,7 +84,3 @@ def value_and_grad(
         return *scaling, value, grads
 
     return fn
-
-
-def _zeros_if_missing(param: jax.Array, grad: jax.Array | None) -> jax.Array | None:
-    return jnp.zeros_like(param) if grad is None and is_number(param) else grad

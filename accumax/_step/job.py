@@ -28,8 +28,9 @@ class Outcome(NamedTuple):
     state: Any
     metrics: dict[str, Any]
     model_state: Tree
+    statistics: Tree
     # False if the batch met an open window that it could not end at the mean. The update is NaN.
-    fitted: jax.Array
+    fitted: Any = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +54,11 @@ class Job:
         source = self.source(window, params, shards, old)
 
         def apply(state: Fields, added: Added, gate: Gate) -> tuple[Any, Fields]:
-            new, state, metrics = self.apply(window.method, shards, state, added, gate)
+            sums = added.report
+            written = self.objective.written_to(shards, sums.model_state)
+            new, state, metrics = self.apply(window.method, written, state, added, gate)
             fitted = window.method.can_end(old, added.weight)
-            return Outcome(new, None, metrics, added.report.model_state, fitted), state
+            return Outcome(new, None, metrics, sums.model_state, sums.statistics, fitted), state
 
         outcome, state = window.take(old, source, apply)
         return outcome._replace(state=state)
@@ -91,8 +94,9 @@ class Job:
             metrics = sums.metrics | {"finite": finite}
             if (scale := self.inputs.next_scale(finite & (sums.skipped == 0))) is not None:
                 metrics["loss_scale"] = scale
-            model_state = select(finite, sums.model_state, self.inputs.model_state)
-            sums = sums._replace(metrics=metrics, model_state=model_state)
+            old = self.inputs.model_state, self.inputs.statistics
+            model_state, statistics = select(finite, (sums.model_state, sums.statistics), old)
+            sums = sums._replace(metrics=metrics, model_state=model_state, statistics=statistics)
         extras = {"value": sums.metrics["loss"]}
         return Added(sums.buffer, sums.weight, sums.skipped, extras, finite, sums)
 

@@ -1,11 +1,15 @@
 """Per-example outputs of a whole batch in a micro-batch's memory, for coupled losses."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from accumax._step.growth import UNKNOWN, Growth
+from accumax._step.nnx import Objects, Values
+from accumax._step.objective import STATISTICS, has_statistics
 from accumax._step.split import Split
 from accumax._trees import Tree
 from accumax._window.refusals import check_count
@@ -20,14 +24,14 @@ def map_batch(
 
         outputs = mapped(params, batch, *args, key=None, **kwargs)
 
-    `fn(params, micro_batch, *args, **kwargs)` returns arrays with a value per example. They come
-    back for the whole batch, in its order, so a contrastive, Dice or load-balancing loss can be
-    taken of them. Its gradient is the big batch's: the backward pass runs `fn` again on each
+    `fn(params, micro_batch, *args, **kwargs)` returns arrays with one entry per example on an axis.
+    They come back for the whole batch, in its order, so a contrastive, Dice or load-balancing loss
+    can be taken of them. Its gradient is the big batch's: the backward pass runs `fn` again on each
     micro-batch (GradCache, arXiv 2101.06983), which costs one more forward pass.
 
     A remainder runs as one more, smaller micro-batch. With `key`, micro-batch i gets
     `key=fold_in(key, i)` in both passes, and so the same dropout. `batch_axis` is that of
-    `make_step`.
+    `make_step`. NNX objects among the arguments advance with each micro-batch.
 
     Example:
         >>> import accumax, jax, jax.numpy as jnp
@@ -39,34 +43,76 @@ def map_batch(
     check_count("micro_batch_size", micro_batch_size)
 
     @compiled_when_eager
-    def run(params: Tree, batch: Tree, args: Tree, kwargs: Tree, key: jax.Array | None) -> Tree:
+    def run(objects: Objects, rest: Tree, values: Values, batch: Tree, key: Any) -> Tree:
         split = Split(batch, int(micro_batch_size), batch_axis)
-        arrays, rebuild = split_arrays(params)
+        arrays, rebuild = split_arrays((rest[0], values))
+        copies = None
+        if has_statistics(rest[0]):
+            copies = jax.tree.map(lambda x: _copies(x, len(split.sizes)), rest[0][STATISTICS])
 
-        def outputs(index: Any, micro: Tree) -> Tree:
+        def outputs(earlier: Values, index: Any, micro: Tree) -> tuple[Values, Tree]:
             keyed = {} if key is None else {"key": jax.random.fold_in(key, index)}
-            fresh = anew_each_trip(arrays, index) if split.count > 1 else arrays
-            return fn(rebuild(fresh), micro, *args, **kwargs | keyed)
-
-        shapes, axes = split.example_axes(lambda micro: outputs(0, micro))
-        for (path, x), axis in zip(jax.tree.leaves_with_path(shapes), axes, strict=True):
-            if axis is None:
-                raise ValueError(
-                    f"`fn` must return values per example. `output{jax.tree_util.keystr(path)}` "
-                    f"has shape {x.shape} whatever the batch. Take means of the result of "
-                    "`map_batch`, not inside `fn`."
+            params, values = rebuild(anew_each_trip(arrays, index) if split.count > 1 else arrays)
+            if copies is not None:
+                params = type(params)(
+                    {**params, STATISTICS: jax.tree.map(lambda x: x[index], copies)}
                 )
+            result, written = objects.call(
+                lambda all: fn(all[0], micro, *all[1], **all[2] | keyed),
+                (params, *rest[1:]),
+                values | earlier,
+            )
+            return earlier | written, result
 
-        def visit(_: None, index: Any, micro: Tree) -> tuple[None, Tree]:
+        written: Values = {}
+
+        def first(micro: Tree) -> Tree:
+            own, result = outputs({}, 0, micro)
+            written.update(dict.fromkeys(own))
+            return result
+
+        growth = split.growth(first)
+        named, structure = jax.tree.flatten_with_path(growth.graph.outputs)
+        axes = [
+            _axis(growth, i, f"output{jax.tree_util.keystr(path)}")
+            for i, (path, _) in enumerate(named)
+        ]
+
+        def visit(earlier: Values, index: Any, micro: Tree) -> tuple[Values, Tree]:
             # Outside a loop, XLA would notice that both passes compute the same, and keep it all.
             in_loop = not isinstance(index, int)
-            return None, jax.checkpoint(outputs, prevent_cse=not in_loop)(index, micro)
+            return jax.checkpoint(outputs, prevent_cse=not in_loop)(earlier, index, micro)
 
-        parts = [jax.tree.leaves(part) for part in split.scan(visit, None)[1]]
-        joined = (split.join(list(xs), axis) for axis, *xs in zip(axes, *parts, strict=True))  # type: ignore[arg-type]
-        return jax.tree.unflatten(jax.tree.structure(shapes), joined)
+        last, parts = split.scan(visit, {i: values[i] for i in written})
+        columns = zip(axes, *map(jax.tree.leaves, parts), strict=True)
+        return jax.tree.unflatten(structure, [split.join(xs, axis) for axis, *xs in columns]), last
 
     def mapped(params: Tree, batch: Tree, *args: Any, key: Any = None, **kwargs: Any) -> Tree:
-        return run(params, jax.tree.map(jnp.asarray, batch), args, kwargs, key)
+        objects, batch = Objects((params, args, kwargs)), jax.tree.map(jnp.asarray, batch)
+        result, written = run(objects, objects.rest, objects.values, batch, key)
+        objects.update(jax.lax.stop_gradient(written))
+        return result
 
     return mapped
+
+
+def _axis(growth: Growth, i: int, name: str) -> int:
+    axis, shape = growth.axis(i, name), growth.outputs[i].shape
+    if axis == UNKNOWN and shape.count(growth.size) == 1:
+        return shape.index(growth.size)
+    if axis is None or axis == UNKNOWN:
+        fault = "whatever the batch" if axis is None else "and `fn` takes no other size to tell by"
+        raise ValueError(
+            f"`fn` must return values with one axis of examples, but `{name}` has shape {shape} "
+            f"{fault}. Take means of the result of `map_batch`, not inside `fn`."
+        )
+    return axis
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _copies(statistic: jax.Array, count: int) -> jax.Array:
+    """One for each micro-batch. Their gradients are combined by maximum, not summed."""
+    return jnp.broadcast_to(statistic, (count, *statistic.shape))
+
+
+_copies.defvjp(lambda x, count: (_copies(x, count), None), lambda count, _, grads: (grads.max(0),))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from accumax._step.job import Job, Outcome
-from accumax._step.models import arrays_of, on_arrays
+from accumax._step.models import Problem, on_arrays, taking_any_model
 from accumax._step.objective import Inputs, Objective
 from accumax._step.outputs import Rules
 from accumax._step.replicas import AxisName
@@ -43,9 +43,9 @@ def make_micro_step(
     `tx.update`, it never holds a whole gradient. Jit it with `donate_argnums=(0, 1)`.
 
     Each micro-batch weighs its examples, or what `weight_fn` says. `flush=` and `total_weight=` are
-    those of `tx.update`, and the total is in those same units. The options, `key=` and
-    `model_state=` are those of `make_step`. With one key for a whole window, the micro-batches get
-    the keys that `make_step` gives them. With `axis_name`, the gradients cross devices on each
+    those of `tx.update`, and the total is in those same units. The models, the options, `key=`
+    and `model_state=` are those of `make_step`. With one key for a whole window, the micro-batches
+    get the keys that `make_step` gives them. With `axis_name`, the gradients cross devices on each
     call.
 
     `metrics` describes the window so far, and so the whole window when `"updated"` is true: its
@@ -92,19 +92,16 @@ def make_micro_step(
         flush: Any = False,
         total_weight: Any = None,
         **kwargs: Any,
-    ) -> tuple[Any, ...]:
+    ) -> Outcome:
         total = window.checked_total(weight_fn is not None, total_weight, flush)
         inputs = Inputs.of(micro_batch, args, kwargs)
         if inputs.loss_scale is not None:
             raise ValueError("A loss scale needs the whole window: use `accumax.make_step`.")
-        arrays, rebuild = arrays_of(params)
-        outcome = run(
-            on_arrays(objective, params), inputs, arrays, state, jnp.asarray(flush), total
-        )
-        result = rebuild(outcome.params), outcome.state, outcome.metrics
-        return (*result, outcome.model_state) if has_state else result
+        size = batch_size(inputs.batch, batch_axis)
+        problem = on_arrays(Problem(objective, inputs, params, state), size)
+        return problem.restore(run(*problem[:4], jnp.asarray(flush), total))
 
-    return step
+    return taking_any_model(step, has_state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +124,7 @@ class _MicroJob(Job):
             if "terms" in sums.metrics:
                 raise ValueError(
                     "Terms with several counts need each count's total before the first gradient. "
-                    "Use `accumax.make_step` or `accumax.value_and_grad`, which see them all."
+                    "Use `accumax.make_step` or `value_and_grad`, which get the whole batch."
                 )
             return self.added(sums)
 
@@ -146,7 +143,8 @@ class _MicroJob(Job):
         weight, sums = state.weight * self._examples(state), added.report
         metrics = {"loss": added.extras["value"], "weight": weight, "updated": gate}
         if self.objective.has_aux:
-            state, metrics["aux"] = _so_far(state, sums.metrics["aux"], sums.rules, added.weight)
+            weights = {"mean": added.weight, "example_mean": self.size * (added.skipped == 0)}
+            state, metrics["aux"] = _so_far(state, sums.metrics["aux"], sums.rules, weights)
         if method.holds_mean:
             norm = self.on_shards(lambda _, x: optax.tree.norm(widened(x)), state.buffer, added)
             factor = ratio(state.unit, state.weight, jnp.nan)
@@ -158,13 +156,14 @@ class _MicroJob(Job):
         return 1 if self.objective.weight_fn else state.examples
 
 
-def _so_far(state: Fields, aux: Tree, rules: Rules, weight: jax.Array) -> tuple[Fields, Tree]:
+def _so_far(state: Fields, aux: Tree, rules: Rules, weights: Any) -> tuple[Fields, Tree]:
     named, structure = jax.tree.flatten_with_path(aux)
     extras.check_room(1 + sum(not x.ndim for _, x in named))
     table, leaves = state.extras, []
     for (path, x), rule in zip(named, rules, strict=True):
         if not x.ndim:
-            table, so_far = table.add(f"aux{jax.tree_util.keystr(path)}", x, weight, rule)
+            how, name = rule.removeprefix("example_"), f"aux{jax.tree_util.keystr(path)}"
+            table, so_far = table.add(name, x, weights.get(rule, 0), how)
             x = so_far.astype(x.dtype)
         leaves.append(x)
     return state._replace(extras=table), jax.tree.unflatten(structure, leaves)

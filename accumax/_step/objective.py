@@ -1,17 +1,24 @@
 """A user's loss, the options that say how to call it, and the arguments of one call."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from accumax._step.replicas import AxisName
 from accumax._trees import Tree
 
 # The reciprocal of a larger loss scale, times a small weight, could round to 0.
 _LARGEST_SCALE = 2.0**96
+# Flax's collection of fp8 scales and maxima. Their gradients are their next values.
+STATISTICS = "_overwrite_with_gradient"
+
+
+def has_statistics(params: Tree) -> bool:
+    return isinstance(params, Mapping) and STATISTICS in params
 
 
 class Inputs(NamedTuple):
@@ -23,6 +30,7 @@ class Inputs(NamedTuple):
     key: jax.Array | None
     model_state: Tree
     loss_scale: Any
+    statistics: Tree = None
 
     @classmethod
     def of(cls, batch: Tree, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs":
@@ -31,7 +39,13 @@ class Inputs(NamedTuple):
         key, state, scale = (
             kwargs.pop(name, None) for name in ("key", "model_state", "loss_scale")
         )
-        batch, state = jax.tree.map(jnp.asarray, (batch, state))
+        try:
+            batch, state = jax.tree.map(jnp.asarray, (batch, state))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                "The batch and `model_state` may hold only arrays and numbers. Pass anything else "
+                f"as one more argument. JAX says: {error}"
+            ) from None
         return cls(batch, args, kwargs, key, state, scale)
 
     @property
@@ -63,6 +77,8 @@ class Objective:
     batch_axis: Tree = 0
     per_example: Callable[[Tree], Tree] | None = None
     axis_name: AxisName | None = None
+    # The parameters, with what the loss has written to them and returned in its state.
+    written_to: Callable[[Tree, Tree], Tree] = lambda params, model_state: params
 
     def __post_init__(self) -> None:
         if self.per_example and self.has_state:
@@ -70,23 +86,6 @@ class Objective:
                 "`per_example` runs each example on its own, so no `model_state` can pass between "
                 "them. Drop the state, and give dropout its randomness through `key=`."
             )
-
-    def of_converted(self, convert: Callable[[Tree], Tree]) -> "Objective":
-        """The objective whose loss is given `convert(params)`."""
-
-        def loss_fn(params: Tree, *args: Any, **kwargs: Any) -> Any:
-            model = convert(params)
-            before = jax.tree.leaves(model)
-            output = self.loss_fn(model, *args, **kwargs)
-            if any(a is not b for a, b in zip(before, jax.tree.leaves(model), strict=False)):
-                raise ValueError(
-                    "`loss_fn` changed the model that it was given, as NNX's dropout and BatchNorm "
-                    "do, and that change would be lost. Pass what changes as `model_state`, or "
-                    "give the module to `accumax.value_and_grad`."
-                )
-            return output
-
-        return dataclasses.replace(self, loss_fn=loss_fn)
 
     def __call__(
         self, params: Tree, micro: Tree, inputs: Inputs, key: Any, model_state: Tree
@@ -96,7 +95,11 @@ class Objective:
             raise ValueError("`model_state` was given, so pass `has_state=True` with the loss.")
         kwargs = inputs.kwargs | ({"model_state": model_state} if self.has_state else {})
         kwargs |= {} if key is None else {"key": key}
-        return self.read(self.loss_fn(params, micro, *inputs.args, **kwargs))
+        kwargs |= {} if inputs.statistics is None else {"statistics": inputs.statistics}
+        loss, (aux, state) = self.read(self.loss_fn(params, micro, *inputs.args, **kwargs))
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x, float), loss
+        ), (aux, state)
 
     def read(self, output: Any) -> tuple[Tree, tuple[Tree, Tree]]:
         def is_pair(x: Any) -> bool:
@@ -107,7 +110,10 @@ class Objective:
         terms = jax.tree.leaves(loss)
         if (
             not terms
-            or not all(isinstance(x, jax.Array) and not x.ndim for x in terms)
+            or not all(
+                isinstance(x, jax.Array | np.generic | int | float) and not np.ndim(x)
+                for x in terms
+            )
             or (more and loss is output)
             or (both and not is_pair(rest))
             # A tuple is more likely an aux that has not been declared than two terms.

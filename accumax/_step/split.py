@@ -8,24 +8,42 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from accumax._step.growth import Growth
 from accumax._trees import Tree
 from accumax._xla.sharding import reshaped
 
 
 def batch_axes(batch: Tree, axis: Tree = 0) -> Tree:
-    """The batch axis of each array, from one number or a prefix of the tree."""
-    axes = jax.tree.broadcast(axis, batch)
-    if not all(
-        isinstance(a, int) and -jnp.ndim(x) <= a < jnp.ndim(x)
-        for x, a in zip(jax.tree.leaves(batch), jax.tree.leaves(axes), strict=True)
-    ):
-        raise _uneven(batch, axis)
-    return jax.tree.map(lambda x, a: a % jnp.ndim(x), batch, axes)
+    """The batch axis of each array, or `None`, from one number or a prefix of the tree."""
+
+    def checked(x: jax.Array, a: Any) -> int | None:
+        if a is not None and not (isinstance(a, int) and -jnp.ndim(x) <= a < jnp.ndim(x)):
+            raise _uneven(batch, axis)
+        return a and a % jnp.ndim(x)
+
+    try:
+        axes = jax.tree.broadcast(axis, batch, is_leaf=lambda a: a is None)
+    except ValueError:
+        raise ValueError(
+            "`batch_axis` must be one axis, or a tree like the batch with an axis or None for "
+            f"each part, but is {axis} for a batch of {jax.tree.map(jnp.shape, batch)}."
+        ) from None
+    return jax.tree.map(checked, batch, axes)
+
+
+def map_split(fn: Callable[[jax.Array, int], Any], batch: Tree, axes: Tree) -> Tree:
+    """`fn(array, axis)` for the arrays that are split. The others stay as they are."""
+    return jax.tree.map(lambda x, axis: x if axis is None else fn(x, axis), batch, axes)
+
+
+def _split_arrays(batch: Tree, axis: Tree) -> list[tuple[jax.Array, int]]:
+    found: list[tuple[jax.Array, int]] = []
+    map_split(lambda *pair: found.append(pair), batch, batch_axes(batch, axis))
+    return found
 
 
 def batch_size(batch: Tree, axis: Tree = 0) -> int:
-    lengths = jax.tree.map(lambda x, a: jnp.shape(x)[a], batch, batch_axes(batch, axis))
-    sizes = set(jax.tree.leaves(lengths))
+    sizes = {jnp.shape(x)[a] for x, a in _split_arrays(batch, axis)}
     if len(sizes) != 1 or 0 in sizes:
         raise _uneven(batch, axis)
     return sizes.pop()
@@ -38,7 +56,7 @@ def explicit_devices(batch: Tree, axis: Tree) -> int:
         sharding = jax.typeof(x).sharding
         return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
 
-    return math.lcm(*jax.tree.leaves(jax.tree.map(devices, batch, batch_axes(batch, axis))))
+    return math.lcm(*(devices(*pair) for pair in _split_arrays(batch, axis)))
 
 
 def _uneven(batch: Tree, axis: Tree) -> ValueError:
@@ -69,7 +87,7 @@ class Split:
             )
         # Automatic sharding is not known while tracing; any multiple of it keeps the data in place.
         self._groups = math.gcd(explicit * automatic, self.size, self.remainder)
-        self._batch = jax.tree.map(lambda x, a: _unmerge(x, a, self._groups), batch, self.axes)
+        self._batch = map_split(lambda x, a: _unmerge(x, a, self._groups), batch, self.axes)
 
     @property
     def sizes(self) -> list[int]:
@@ -85,7 +103,7 @@ class Split:
             )
             return merge(part, axis)
 
-        return jax.tree.map(take, self._batch, self.axes)
+        return map_split(take, self._batch, self.axes)
 
     def scan(self, visit: Callable[..., tuple[Tree, Tree]], carry: Tree) -> tuple[Tree, list[Tree]]:
         """Runs `carry, result = visit(carry, index, micro_batch)` on each micro-batch.
@@ -114,32 +132,13 @@ class Split:
         shares = [merge(jnp.moveaxis(part, 0, axis + 1), axis + 1) for part in grouped]
         return merge(jnp.concatenate(shares, axis + 1), axis)
 
-    def twice(self, micro: Tree) -> Tree:
-        return jax.tree.map(lambda x, axis: jnp.concatenate([x, x], axis), micro, self.axes)
+    def growth(self, fn: Callable[..., Tree], *args: Tree) -> Growth:
+        """How `fn(micro_batch, *args)` changes with the micro-batch's size."""
 
-    def example_axes(self, fn: Callable[[Tree], Tree]) -> tuple[Tree, list[int | None]]:
-        """The shapes of `fn(micro_batch)`, and in each the axis that grows with it, if one does."""
-        micro = self.take(0, self.size)
-        shapes = jax.eval_shape(fn, micro)
-        leaves = jax.tree.leaves(shapes)
-        if not any(n % self.size == 0 for x in leaves for n in x.shape):
-            return shapes, [None] * len(leaves)
+        def twice(micro: Tree) -> Tree:
+            return map_split(lambda x, axis: jnp.concatenate([x, x], axis), micro, self.axes)
 
-        try:
-            larger = jax.tree.leaves(jax.eval_shape(lambda micro: fn(self.twice(micro)), micro))
-        except (TypeError, ValueError):  # `fn` takes one size only, so the shapes must tell.
-            return shapes, [0 if x.shape[:1] == (self.size,) else None for x in leaves]
-        axes = []
-        for one, two in zip(leaves, larger, strict=True):
-            grown = [i for i, n in enumerate(two.shape) if one.shape[i : i + 1] != (n,)]
-            if len(grown) > 1 or any(two.shape[i] != 2 * one.shape[i] for i in grown):
-                raise ValueError(
-                    f"An output has shape {one.shape} on {self.size} examples and {two.shape} on "
-                    "twice as many, so it cannot be joined across micro-batches. Return values per "
-                    "example, and compute what relates them from the result of `accumax.map_batch`."
-                )
-            axes.append(grown[0] if grown else None)
-        return shapes, axes
+        return Growth(fn, self.take(0, self.size), twice, self.size, *args)
 
 
 def merge(x: jax.Array, axis: int) -> jax.Array:

@@ -15,9 +15,10 @@ from accumax._step.replicas import Replicas
 from accumax._step.split import Split, batch_size
 from accumax._step.weights import Weights
 from accumax._trees import Scalar, Tree, differentiated, is_absent, select, widened
-from accumax._window.gradients import is_kept, template_of
+from accumax._window.gradients import check_structure, is_kept, template_of
 from accumax._window.method import Call, Method
 from accumax._xla.addition import Addition
+from accumax._xla.carried import note_whole
 from accumax._xla.gates import Gate, when
 from accumax._xla.graph import Graph
 from accumax._xla.sharding import anew_each_trip, typed_like
@@ -33,6 +34,7 @@ class Sums(NamedTuple):
     skipped: jax.Array
     metrics: dict[str, Any]
     rules: Rules  # Those of the aux.
+    statistics: Tree  # The largest gradient of each.
 
 
 class _Pass(NamedTuple):
@@ -49,6 +51,7 @@ class _Pass(NamedTuple):
 class _Carry(NamedTuple):
     buffer: Tree
     model_state: Tree
+    statistics: Tree
     aux: list[Any]
     probe: Tree  # The norm of the first micro-gradient, and its count.
 
@@ -89,6 +92,8 @@ class Sweep:
         self.split = Split(inputs.batch, size, objective.batch_axis)
         self.weights = Weights(objective, self.split, replicas)
         self.params = replicas.local(params)
+        check_structure(shapes, differentiated(params), "parameters")
+        self.statistics = replicas.local(inputs.statistics)
         self.trained = jax.tree.map(
             lambda b, p: b if is_absent(b) else p,
             shapes,
@@ -105,13 +110,22 @@ class Sweep:
     @cached_property
     def aux(self) -> Aux:
         def aux_of(micro: Tree) -> Tree:
-            return self._loss(self.trained, micro, 0, self.inputs.model_state)[1][0]
+            return self._outputs(micro, 0, self.inputs.model_state)[1][0]
 
-        aux, axes = self.split.example_axes(aux_of) if self.objective.has_aux else (None, [])
-        return Aux(aux, axes, self.objective.reduce_aux)
+        growth = self.split.growth(aux_of) if self.objective.has_aux else None
+        return Aux(growth, self.objective.reduce_aux, weighted=bool(self.objective.weight_fn))
+
+    def _outputs(self, micro: Tree, index: Any, model_state: Tree) -> Any:
+        return self._loss(self.trained, self.statistics, micro, index, model_state)
 
     def _loss(
-        self, trained: Tree, micro: Tree, index: Any, model_state: Tree, example: Any = None
+        self,
+        trained: Tree,
+        statistics: Tree,
+        micro: Tree,
+        index: Any,
+        model_state: Tree,
+        example: Any = None,
     ) -> tuple[list[jax.Array], tuple[Tree, Tree]]:
         params = jax.tree.map(
             lambda t, p: p if is_absent(t) else t,
@@ -123,7 +137,15 @@ class Sweep:
             number = self.first_index * self.replicas.count + index
             key = jax.random.fold_in(key, self.replicas.index() * len(self.split.sizes) + number)
             key = key if example is None else jax.random.fold_in(key, example)
-        loss, rest = self.objective(params, micro, self.inputs, key, model_state)
+        loss, rest = self.objective(
+            params, micro, self.inputs._replace(statistics=statistics), key, model_state
+        )
+        if len({*map(jax.tree.structure, (rest[1], model_state))}) > 1:
+            raise ValueError(
+                "With `has_state`, the step needs `model_state=`, and the loss must return a state "
+                f"like it. It got {jax.tree.structure(model_state)}, and returned "
+                f"{jax.tree.structure(rest[1])}."
+            )
         # A loss that ends in `pmean` is the same on all replicas, but each seeds it for itself.
         return self.replicas.local(self.weights.match(loss)), rest
 
@@ -133,7 +155,7 @@ class Sweep:
         if not self.replicas.axes:
             return False
         data = self.split.take(0, self.split.size), self.replicas.local(self.inputs.model_state)
-        graph = Graph.of(lambda data: self._loss(self.trained, data[0], 0, data[1])[0], data)
+        graph = Graph.of(lambda data: self._outputs(data[0], 0, data[1])[0], data)
         found = collectives(graph, jax.tree.leaves(graph.inputs), self.replicas.axes)
         if "data" in found and self.objective.weight_fn:
             raise ValueError(
@@ -169,6 +191,7 @@ class Sweep:
         start = _Carry(
             replicas.start(buffer, self.trained),
             replicas.own_streams(model_state),
+            optax.tree.zeros_like(self.statistics),
             *replicas.local((self.aux.first_totals(), (zero, zero) if measure_noise else None)),
         )
         factors = weights.factors(weights.counts) * (1 if unit is None else self.unit / unit)
@@ -198,15 +221,19 @@ class Sweep:
         metrics |= {} if terms is None else {"terms": terms}
         if self.objective.has_aux:
             rows = [record.rows for record in records]
-            metrics["aux"] = self.aux.result(end.aux, rows, seen, self.split, replicas)
+            examples = replicas.sum(jnp.sum(kept * jnp.array(self.split.sizes, float)))
+            metrics["aux"] = self.aux.result(end.aux, rows, (seen, examples), self.split, replicas)
         busy = counts.sum() != 0
         if measure_noise:
             norm, count = replicas.from_first(busy, end.probe)
             metrics |= {"micro_grad_norm": norm, "micro_weight": count * self.examples}
         model_state = replicas.merge_state(end.model_state, model_state, busy)
         total = replicas.finish(total, buffer)
+        peaks = select(
+            seen != 0, replicas.combine(lax.pmax, end.statistics), self.inputs.statistics
+        )
         return Sums(
-            total, model_state, self.count_weight * weight, skipped, metrics, self.aux.rules
+            total, model_state, self.count_weight * weight, skipped, metrics, self.aux.rules, peaks
         )
 
     def _check(self, method: Method, measure_noise: bool) -> None:
@@ -225,7 +252,7 @@ class Sweep:
         replicas, count = self.replicas, run.counts[index]
         filled = count.sum() != 0
         size = batch_size(micro, self.split.axes)
-        blank = _Record(0 * count, filled | True, self.aux.blank_rows(size, self.split.size))
+        blank = _Record(0 * count, filled | True, self.aux.blank_rows(size))
         may_be_empty = self.objective.weight_fn is not None or run.earlier is not None
         wanted = self._anywhere(filled) if may_be_empty else True
         data = micro
@@ -240,10 +267,12 @@ class Sweep:
             buffer, kept = self._add(run, forward, old.buffer, index, wanted)
             counted = filled & kept
             shown = counted if self.in_step else kept | ~filled  # Whether the aux is its own.
+            peaks = jax.tree.map(jnp.maximum, old.statistics, forward.statistics)
             new = _Carry(
                 buffer,
                 select(counted, forward.model_state, old.model_state),
-                self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), shown),
+                select(counted, peaks, old.statistics),
+                self.aux.add(old.aux, forward.aux, jnp.where(kept, count.sum(), 0), size * shown),
                 old.probe,
             )
             if old.probe is not None:
@@ -257,8 +286,8 @@ class Sweep:
 
         def aux_only(both: tuple[_Carry, _Record]) -> tuple[_Carry, _Record]:
             old, record = both
-            aux = self._loss(self.trained, micro, index, old.model_state)[1][0]
-            totals = self.aux.add(old.aux, aux, 0 * count.sum(), ~filled)
+            aux = self._outputs(micro, index, old.model_state)[1][0]
+            totals = self.aux.add(old.aux, aux, 0 * count.sum(), size * ~filled)
             rows = select(filled, record.rows, self.aux.rows(aux))
             return old._replace(aux=totals), record._replace(rows=rows)
 
@@ -282,10 +311,19 @@ class Sweep:
         loss = partial(self._loss, index=index, model_state=model_state)
         if self.objective.per_example:
             return PerExample(
-                loss, trained, micro, self.seed, self.weights, self.aux, self.objective
+                loss,
+                trained,
+                self.statistics,
+                micro,
+                self.seed,
+                self.weights,
+                self.aux,
+                self.objective,
             )
         present = self._anywhere(count != 0) if self.weights.several else None
-        return Forward(loss, trained, micro, self.seed, present, weighs_first=self.in_step)
+        return Forward(
+            loss, trained, self.statistics, micro, self.seed, present, weighs_first=self.in_step
+        )
 
     def _add(
         self, run: _Pass, forward: Any, buffer: Tree, index: Any, keep: Gate
@@ -297,6 +335,14 @@ class Sweep:
             earlier = 0.0 if run.earlier is None else run.earlier[index]
             return forward.add_to(buffer, factors - earlier, keep, run.salt + index), kept
 
+        why = (
+            "`skip_nonfinite`"
+            if run.skips
+            else "`per_example`"
+            if method.adds_parts
+            else method.name
+        )
+        note_whole(self.trained, lambda _: f"{why} needs each micro-gradient whole")
         grads, factor = forward.gradient(factors)
         template = template_of(differentiated(self.params), self.params, self.trained)
         call = Call(self.params, template, {"value": forward.losses[0]})

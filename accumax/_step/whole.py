@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from accumax._step.job import Job, Outcome
-from accumax._step.models import arrays_of, on_arrays
+from accumax._step.models import Problem, on_arrays, taking_any_model
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import AxisName
 from accumax._step.split import batch_size, explicit_devices
@@ -36,11 +36,18 @@ def make_step(
 
         params, state, metrics = step(params, state, batch, *args, **kwargs)
         params, state, metrics, model_state = step(..., model_state=model_state)  # has_state
+        model, optimizer, metrics = step(model, optimizer, batch)  # NNX's, updated in place
+        train_state, metrics = step(train_state, batch)  # Linen's; the loss gets its `params`
 
     The step splits `batch` and calls `loss_fn(params, micro_batch, *args, **kwargs)` on each part;
     a remainder runs as one more, smaller micro-batch. The other arguments are neither split nor
     differentiated. Jit the step with `donate_argnums=(0, 1)`: it then needs no copy of the
     parameters, the state or the gradient.
+
+    `params` may be a whole Equinox model, of which the leaves that `tx.init` was given are trained.
+    Of an NNX module, those are that its `nnx.Optimizer` picks. Its random streams and statistics
+    advance with each micro-batch, and so do those of NNX objects among the other arguments. Flax's
+    fp8 statistics are written over with their maximum over the micro-batches.
 
     Two more keywords are the step's own. With `key=`, micro-batch i gets `key=fold_in(key, i)`.
     `loss_scale=`, a number or Flax's `DynamicScale`, scales the backward pass for float16. A step
@@ -63,12 +70,14 @@ def make_step(
         weight_fn: Gives the count that a micro-batch's mean is taken over, such as its unmasked
             tokens; for a tree of means, the same tree of counts. By default, its examples.
         micro_batch_size: Examples in a micro-batch. By default, the batch's size over `every`.
-        has_aux: Whether `loss_fn` also returns a tree of other values. Those with a value per
-            example come back whole and in order, and other floats as their means by weight.
+        has_aux: Whether `loss_fn` also returns a tree of other values. Those with one entry per
+            example come back whole and in order, and other floats as their means.
         has_state: Whether `loss_fn` takes `model_state=` and returns it, as BatchNorm needs.
-        reduce_aux: `"mean"`, `"sum"`, `"max"`, `"min"` or `None` for the default: one for the whole
-            aux, or a tree of them. An integer, such as a count, needs one.
-        batch_axis: The axis to split: one for all arrays of the batch, or a tree of them.
+        reduce_aux: How to combine the aux: `"mean"`, by weight; `"example_mean"`; `"sum"`, `"max"`
+            or `"min"`. Give one rule for all of it, or a tree of rules for some leaves. An integer
+            needs one, as does what is plainly no mean, and with `weight_fn` any float.
+        batch_axis: The axis to split: one for all arrays of the batch, or a tree of them, with
+            `None` for what every micro-batch gets whole.
         per_example: Is applied to each example's gradient before the mean is taken, as DP-SGD's
             clip is. A micro-batch then holds a whole gradient for each of its examples.
         axis_name: The mesh axis over which the batch is divided, under `jit` or in a `shard_map`.
@@ -107,12 +116,8 @@ def make_step(
         )
 
     @compiled_when_eager
-    def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree) -> Outcome:
-        examples, size = batch_size(inputs.batch, batch_axis), micro_batch_size
-        if size is None:
-            devices = explicit_devices(inputs.batch, batch_axis)
-            size = max(examples // int(window.every) // devices, 1) * devices  # type: ignore[union-attr, arg-type]
-        job = Job(objective, inputs, min(int(size), examples), measure_noise)
+    def run(objective: Objective, inputs: Inputs, params: Tree, state: Tree, size: int) -> Outcome:
+        job = Job(objective, inputs, size, measure_noise)
         shards, gathered = job.replicas.cut_to_state(params, state)
         # An overflow could not be taken out of a gated buffer again.
         if window and (inputs.loss_scale is None or window.method.holds_mean):
@@ -122,15 +127,20 @@ def make_step(
             outcome = through_wrappers(tx, job, params, shards, state)
         return outcome._replace(params=gathered(outcome.params))
 
-    def step(params: Tree, state: Tree, batch: Tree, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def step(params: Tree, state: Tree, batch: Tree, *args: Any, **kwargs: Any) -> Outcome:
         if find(state, (optax.MultiStepsState, optax.ApplyEvery)):
             raise ValueError(
                 "`make_step` makes one update per batch, so an `optax.MultiSteps` or `apply_every` "
                 "in `tx` would hold it back. Write `accumax.accumulate(optimizer, every)` instead."
             )
-        arrays, rebuild = arrays_of(params)
         inputs = Inputs.of(batch, args, kwargs)
-        outcome = run(on_arrays(objective, params), inputs, arrays, state)
+        examples, size = batch_size(inputs.batch, batch_axis), micro_batch_size
+        if size is None:
+            devices = explicit_devices(inputs.batch, batch_axis)
+            size = max(examples // int(window.every) // devices, 1) * devices  # type: ignore[union-attr, arg-type]
+        size = min(int(size), examples)
+        problem = on_arrays(Problem(objective, inputs, params, state), size)
+        outcome = run(*problem[:4], size)
         may_misfit = not (window and window.method.rescales)
         if may_misfit and not is_traced(outcome.fitted) and not outcome.fitted:
             raise ValueError(
@@ -139,7 +149,6 @@ def make_step(
                 "changed them. Finish the window with `tx.update`, or use `accumax.accumulate` "
                 "and `accumax.chain`."
             )
-        result = rebuild(outcome.params), outcome.state, outcome.metrics
-        return (*result, outcome.model_state) if has_state else result
+        return problem.restore(outcome)
 
-    return step
+    return taking_any_model(step, has_state)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accumax._trees import Scalar, ratio
+from accumax._trees import Scalar, is_inexact, ratio
 
 ROWS = 8
 
@@ -27,18 +27,27 @@ class Table(NamedTuple):
 
     def add(self, name: str, x: Scalar, weight: Scalar, how: str) -> tuple["Table", jax.Array]:
         """Records `x`. Also returns the "mean", "sum", "max" or "min" of its row so far."""
-        tag = zlib.crc32(name.encode()) % (2**24 - 1) + 1
+        is_count = how != "mean" and not is_inexact(x)
+        tag = zlib.crc32((name + "#" * is_count).encode()) % (2**24 - 1) + 1
         mine = jnp.arange(ROWS) == jnp.argmax((self.tags == tag) | (self.tags == 0))
-        x, weight = (jnp.asarray(value, self.sums.dtype) for value in (x, weight))
-        if how == "mean":
-            sums = self.sums + weight * jnp.where(weight != 0, x, 0)
+        combine: Any = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}.get(how)
+        if is_count:
+            # Float32 holds only 24 bits, so a row keeps an integer as its high and its low part.
+            old, x = self.sums.astype(int) * 2**16 + self.seen.astype(int), jnp.asarray(x, int)
+            result = jnp.where(self.tags == 0, x, combine(old, x))
+            sums, seen = jnp.divmod(result, 2**16)
         else:
-            combine: Any = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}[how]
-            sums = jnp.where(self.tags == 0, x, combine(self.sums, x))
-        new: Any = zip((tag, sums, self.seen + weight), self, strict=True)
-        table = Table(*(jnp.where(mine, row, others) for row, others in new))
-        result = ratio(table.sums, table.seen, jnp.nan) if how == "mean" else table.sums
-        return table, jnp.sum(result, where=mine)
+            x, weight = (jnp.asarray(value, self.sums.dtype) for value in (x, weight))
+            seen = self.seen + weight
+            if how == "mean":
+                sums = self.sums + weight * jnp.where(weight != 0, x, 0)
+                result = ratio(sums, seen, jnp.nan)
+            else:
+                result = sums = jnp.where(self.tags == 0, x, combine(self.sums, x))
+        new: Any = zip((tag, sums, seen), self, strict=True)
+        return Table(*(jnp.where(mine, row, others) for row, others in new)), jnp.sum(
+            result, where=mine
+        )
 
 
 def record(table: Table, extras: dict[str, Any], weight: Scalar) -> tuple[Table, dict[str, Any]]:

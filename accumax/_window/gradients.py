@@ -36,7 +36,30 @@ def read_gradients(grads: Tree, buffer: Tree) -> Tree:
             )
         return jnp.asarray(g, sum_dtype(g))
 
+    check_structure(buffer, grads, "gradients")
     return jax.tree.map_with_path(read, buffer, grads, is_leaf=is_absent)
+
+
+def check_structure(buffer: Tree, tree: Tree, what: str) -> None:
+    """Refuses a `tree` that is not the one which the state was made for."""
+    try:
+        jax.tree.map(lambda *_: None, buffer, tree, is_leaf=is_absent)
+    except (ValueError, TypeError):
+        had, has = (
+            {jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(x)}
+            for x in (buffer, tree)
+        )
+        lone = (
+            f"only the {what} have `{min(has - had)}`"
+            if has - had
+            else f"the {what} lack `{min(had - has)}`"
+            if had - has
+            else "their containers differ"
+        )
+        raise ValueError(
+            f"The optimizer's state was made for another tree than the {what}: {lone}. Give "
+            "`tx.init` the very tree that is trained, with the same filter and the same boxes."
+        ) from None
 
 
 def template_of(grads: Tree, params: Tree, buffer: Tree) -> Tree:
@@ -57,6 +80,7 @@ def template_of(grads: Tree, params: Tree, buffer: Tree) -> Tree:
 
     if params is None:
         return jax.tree.map(lambda b, g: zeros(b, g, None), buffer, grads, is_leaf=is_absent)
+    check_structure(buffer, differentiated(params), "parameters")
     return jax.tree.map(zeros, buffer, grads, differentiated(params), is_leaf=is_absent)
 
 

@@ -16,6 +16,7 @@ from accumax._window.method import Call, Method
 from accumax._window.state import Fields, Stages, WindowState, as_fields, as_state
 from accumax._window.wrapped import WholeBatch
 from accumax._xla.addition import Addition
+from accumax._xla.carried import note_whole
 from accumax._xla.gates import Gate, masked, when
 from accumax._xla.passes import updates_when
 from accumax._xla.sharding import shard_like_params
@@ -143,6 +144,7 @@ class Window:
             source = self._whole(grads, call, whole.weight)
         else:
             neighbours.check()
+            note_whole(grads, lambda _: "`tx.update` is given it. `make_micro_step` needs none")
             total = self.checked_total(weight is not None, total_weight, flush)
             source = self._micro(grads, call, refusals.checked_weight(weight, "weight"))
             source = source._replace(total=total, declared=total is not None, flush=flush)

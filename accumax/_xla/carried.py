@@ -5,12 +5,14 @@ carries the sum, and adds each layer's slice in place. The backward pass is `jax
 only the addition moves into it, as `plan.py` lays out.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.source_info_util import summarize
 
 from accumax._trees import Tree, is_inexact
 from accumax._xla.addition import Addition
@@ -22,26 +24,72 @@ from accumax._xla.switch import is_plain
 Sums = dict[int, jax.Array]
 
 
-def add_gradient(buffer: Tree, gradient: Callable[[], Tree], add: Addition) -> Tree:
-    """`buffer` with `gradient()` added, which is never held whole where that can be helped."""
+# While `recording`, each leaf whose gradient is held whole: its name, its size and the reason. As a
+# JAX context, it also makes `jit` trace anew.
+_NOTES = jax.make_user_context(None)
+
+
+class _Notes(list[tuple[str, int, str]]):
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[_Notes]:
+    with _NOTES(notes := _Notes()):
+        yield notes
+
+
+def note_whole(tree: Tree, reasons: Callable[[int], str | None]) -> None:
+    for i, (path, x) in enumerate(
+        jax.tree.leaves_with_path(tree) if _NOTES.value is not None else ()
+    ):
+        if reason := reasons(i):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            _NOTES.value.append((f"`{name}`" if path else "the parameters", jnp.size(x), reason))
+
+
+def add_gradient(buffer: Tree, gradient: Callable[[], Tree], add: Addition) -> tuple[Tree, Tree]:
+    """For `grads, others = gradient()`, returns `buffer` with `grads` added, and `others`."""
     if is_plain():
-        return jax.tree.map(lambda b, g: add(b, g) if is_inexact(g) else b, buffer, gradient())
-    structure: Any
+        note_whole(buffer, lambda _: "`plain_path` is on")
+        grads, others = gradient()
+        return jax.tree.map(lambda b, g: add(b, g) if is_inexact(g) else b, buffer, grads), others
     totals, structure = jax.tree.flatten(buffer)
-    plan = planned(Graph.of(gradient), buffer)
-    _, sums = _Run(plan, add, {}, dict(enumerate(totals)))(plan.graph.known())
-    return structure.unflatten(sums[i] for i in range(len(totals)))
+    plan = planned(graph := Graph.of(gradient), buffer)
+    whole = dict(plan.whole())
+    note_whole(buffer, lambda i: _reason(whole[i]) if i in whole else None)
+    known, sums = _Run(plan, add, {}, dict(enumerate(totals)))(graph.known())
+    buffer = jax.tree.unflatten(structure, [sums[i] for i in range(len(totals))])
+    return buffer, jax.tree.map(known.__getitem__, graph.outputs[1])
 
 
 def planned(graph: Graph, buffer: Tree) -> Plan:
     structure: Any
     totals, structure = jax.tree.flatten(buffer)
-    plan = Plan(graph)
-    for i, (total, x) in enumerate(
-        zip(totals, structure.flatten_up_to(graph.outputs), strict=True)
-    ):
+    plan, grads = Plan(graph), structure.flatten_up_to(graph.outputs[0])
+    for i, (total, x) in enumerate(zip(totals, grads, strict=True)):
         plan.send(x, Place.whole(i, jax.typeof(total), x.aval.dtype))
     return plan
+
+
+def _reason(value: Value) -> str:
+    while value.operation and value.maker in ("transpose", "reshape", "convert_element_type"):
+        value = value.operation.inputs[0]
+    if value.maker in ("dot_general", "conv_general_dilated"):
+        return "one product makes it, and it is freed once it is added"
+    if value.maker == "scan":
+        return (
+            "a scan makes it, and something besides the sum reads it, or a mesh divides its layers"
+        )
+    where = (
+        value.operation.equation.source_info
+        if value.operation and value.operation.equation
+        else None
+    )
+    return (
+        f"its last step is `{value.maker}`{f', from {summarize(where)}' if where else ''}. For "
+        "stacked layers, do that to each layer inside the scan"
+    )
 
 
 class _Run:
@@ -50,8 +98,8 @@ class _Run:
     def __init__(self, plan: Plan, add: Addition, trips: dict[Operation, Any], sums: Sums) -> None:
         self.plan, self.add, self.trips, self.sums = plan, add, trips, dict(sums)
 
-    def __call__(self, known: dict[Value, Any]) -> tuple[list[Any], Sums]:
-        """The graph's results, with `None` for those that are gone, and the sums."""
+    def __call__(self, known: dict[Value, Any]) -> tuple[dict[Value, Any], Sums]:
+        """The graph's values, except those that are gone, and the sums."""
         plan, graph = self.plan, self.plan.graph
         products = (op for op in graph.operations if op.name == "dot_general")
         shared = {x for product in products for x in product.inputs if graph.uses[x] > 1}
@@ -72,7 +120,7 @@ class _Run:
             made = {x: _stored(result) if x in shared else result for x, result in new}
             self._add_parts(made)
             known |= made
-        return [known.get(x) for x in jax.tree.leaves(graph.outputs)], self.sums
+        return known, self.sums
 
     def _add_parts(self, made: dict[Value, Any]) -> None:
         for value, part in made.items():
@@ -123,7 +171,8 @@ class _Run:
 
     def _inside(self, plan: Plan, operands: list[Any], sums: Sums, trips: Any) -> Any:
         known = plan.graph.constants | dict(zip(plan.graph.inputs, operands, strict=True))
-        return _Run(plan, self.add, self.trips | trips, sums)(known)
+        known, sums = _Run(plan, self.add, self.trips | trips, sums)(known)
+        return [known.get(x) for x in plan.graph.outputs], sums
 
     def _own_sums(self, operation: Operation) -> Sums:
         plans = self.plan.inner[operation]

@@ -107,6 +107,13 @@ class Graph:
         values = jax.tree.leaves(wanted)
         return {*values, *(x for operation in self.needed(values) for x in operation.inputs)}
 
+    def made_from(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and all that is made from any of them."""
+        found = set(values)
+        for operation in self.operations:
+            found.update(operation.outputs if found.intersection(operation.inputs) else ())
+        return found
+
     @functools.cached_property
     def uses(self) -> collections.Counter[Value]:
         """How often each value is read, or returned."""

@@ -17,6 +17,7 @@ value that something else reads too, is added as it is. That costs memory, and i
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -100,6 +101,16 @@ class Plan:
             else:
                 self.gone.update(x for x, _ in seen)
                 pending += parts
+
+    def whole(self) -> Iterator[tuple[int, Value]]:
+        """The values that are as large as their leaf, each with that leaf's number."""
+        products = (
+            (op.outputs[0], at) for op, at in self.writes.items() if op.name == "dot_general"
+        )
+        parts = ((x, at) for x, places in self.parts.items() for at in places if x not in self.gone)
+        yield from ((at.leaf, x) for x, at in (*products, *parts) if x.size == at.total.size)
+        for plan in itertools.chain(*self.inner.values()):
+            yield from plan.whole()
 
     def _is_ours(self, value: Value) -> bool:
         return value.operation is not None and self.graph.uses[value] == 1

@@ -34,7 +34,7 @@ def _is_collective(equation: Any, axes: Collection[str]) -> bool:
 
 def collectives(graph: Graph, data: Collection[Value], axes: Collection[str]) -> set[str]:
     """What a loss exchanges over `axes`: "data", if it is made from `data`, or "parameters"."""
-    data, found = set(data), set()
+    data, found = graph.made_from(data), set()
     for operation in graph.operations:
         reads = [x in data for x in operation.inputs]
         if operation.equation and _is_collective(operation.equation, axes):
@@ -43,7 +43,6 @@ def collectives(graph: Graph, data: Collection[Value], axes: Collection[str]) ->
             # From the end, since a branch has its index in front.
             pairs = zip(reversed(inner.inputs), reversed(reads), strict=False)
             found |= collectives(inner, [x for x, read in pairs if read], axes)
-        data.update(operation.outputs if any(reads) else ())
     return found
 
 
