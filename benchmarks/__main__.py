@@ -1,54 +1,64 @@
 """accumax beside its peers: `python -m benchmarks [SECTION ...]`. Prints Markdown tables."""
 
 import argparse
+import importlib
 import os
 import platform
 
 import jax
 import optax
 
-from benchmarks import accuracy, library, memory, trainer, wide
-
+# Each is imported when it runs, so that the library's sections need no Flax.
 SECTIONS = {
-    "memory": memory.steps_on_one_device,
-    "sharded": memory.sharded,
-    "streaming": library.streaming,
-    "window": library.window,
-    "gradients": library.gradients,
-    "coupled": library.coupled,
-    "wide-streaming": wide.streaming,
-    "wide-fused": wide.fused,
-    "leaves": wide.leaves,
-    "nnx": wide.nnx_optimizer,
-    "eager": wide.eager,
-    "precision": trainer.precision,
-    "trainer": trainer.training,
-    "chats": trainer.chats,
-    "long-chats": trainer.long_chats,
-    "lora": trainer.lora,
-    "long-contexts": trainer.long_contexts,
-    "prime-vocabulary": trainer.prime_vocabulary,
-    "inference": trainer.inference,
-    "packing": accuracy.patterns,
-    "packing-lm": accuracy.language_model,
-    "packing-optimizers": accuracy.optimizers,
+    "memory": "memory.steps_on_one_device",
+    "precisions": "memory.precisions",
+    "storage": "storage.held_and_moved",
+    "8b": "storage.eight_billion",
+    "drift": "storage.drift",
+    "storage-time": "storage.time",
+    "frameworks": "wide.frameworks",
+    "sharded": "memory.sharded",
+    "streaming": "library.streaming",
+    "window": "library.window",
+    "gradients": "library.gradients",
+    "coupled": "library.coupled",
+    "wide-streaming": "wide.streaming",
+    "wide-fused": "wide.fused",
+    "leaves": "wide.leaves",
+    "nnx": "wide.nnx_optimizer",
+    "eager": "wide.eager",
+    "precision": "trainer.precision",
+    "trainer": "trainer.training",
+    "chats": "trainer.chats",
+    "long-chats": "trainer.long_chats",
+    "lora": "trainer.lora",
+    "long-contexts": "trainer.long_contexts",
+    "prime-vocabulary": "trainer.prime_vocabulary",
+    "inference": "trainer.inference",
+    "packing": "accuracy.patterns",
+    "packing-extremes": "accuracy.extremes",
+    "packing-lm": "accuracy.language_model",
+    "packing-optimizers": "accuracy.optimizers",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
 parser.add_argument("--torch-python", help="another Python, with torch, transformers and peft")
-parser.add_argument("--rounds", type=int, default=trainer.ROUNDS, help="of the trainer's runs")
+parser.add_argument("--rounds", type=int, help="of the trainer's runs")
 arguments = parser.parse_args()
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no section is called {', '.join(unknown)}")
-trainer.TORCH_PYTHON = arguments.torch_python or trainer.TORCH_PYTHON
-trainer.ROUNDS = arguments.rounds
 
 print(
     f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
     f"JAX {jax.__version__}, optax {optax.__version__}"
 )
 for name in arguments.sections or SECTIONS:
-    print(f"\n## {name}\n\n{SECTIONS[name].__doc__}\n")
-    SECTIONS[name]()
+    file, function = SECTIONS[name].split(".")
+    module = importlib.import_module(f"benchmarks.{file}")
+    if file == "trainer":
+        module.TORCH_PYTHON = arguments.torch_python or module.TORCH_PYTHON
+        module.ROUNDS = arguments.rounds or module.ROUNDS
+    print(f"\n## {name}\n\n{getattr(module, function).__doc__}\n")
+    getattr(module, function)()
     jax.clear_caches()

@@ -39,6 +39,15 @@ def steps_on_one_device():
         )
 
 
+def precisions():
+    """Bytes per parameter of a packed step, for each way of using bfloat16."""
+    compilers = ["cpu"] + ["h100"] * HAS_GPU_COMPILER
+    h.header("Parameters", *compilers)
+    for precision in steps.PRECISIONS:
+        args = (steps.at_precision(compiler, precision, "gated_adamw") for compiler in compilers)
+        h.row(precision, *(f"{steps.bytes_per_parameter(*x):.1f}" for x in args))
+
+
 def sharded():
     """Eight H100s: bytes per parameter on each, and the collectives on arrays of parameters."""
     if not HAS_GPU_COMPILER:

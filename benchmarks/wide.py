@@ -1,12 +1,13 @@
 """Sizes that nothing was tuned for. Speed-ups above 1 and memory below 1 favour accumax."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import optax
 import steps
-from flax import nnx
 
 from benchmarks import harness as h
 
@@ -21,26 +22,28 @@ def streaming():
         (10**4, 3, "matrices", 8),
         (10**6, 30, "matrices", 2),
         (10**6, 30, "matrices", 64),
+        (10**6, 30, "matrices", 512),
         (10**6, 30, "odd vectors", 2),
         (10**7, 30, "matrices", 1),
         (50 * 10**6, 30, "matrices", 4),
+        (135 * 10**6, 30, "matrices", 4),
     ]:
         shape = (count // leaves // 50, 50) if form == "matrices" else (count // leaves | 1,)
         params = [jnp.full(shape, 0.01, jnp.float32) for _ in range(leaves)]
         cells = []
         for name in METHODS:
-            times, (ours, theirs) = h.stream_race(name, k, params, seconds=2)
+            times, (ours, theirs) = h.stream_race(name, k, params, seconds=1, rounds=3)
             cells.append(f"{times[1] / times[0]:.2f}×, {ours.bytes / theirs.bytes:.2f}")
         h.row(f"{count:,}", f"{leaves} {form}", k, *cells)
         jax.clear_caches()
 
 
 def leaves():
-    """Streaming `gated_adamw` on 500 leaves of 1,000 parameters, K = 8. Slow to compile."""
-    times, pair = h.stream_race("gated_adamw", 8, [jnp.full((20, 50), 0.01, jnp.float32)] * 500)
-    h.header("Method", "Window, ms", "Memory, MB", "Compile, s")
-    for name, seconds, step in zip(("accumax", "MultiSteps"), times, pair, strict=True):
-        h.row(name, h.ms(seconds), f"{step.bytes / 1e6:.0f}", f"{step.compile_seconds:.0f}")
+    """Streaming `gated_adamw` on leaves of 1,000 parameters, K = 8, each in a new process."""
+    h.header("Leaves", "Method", "Window, ms", "Step, MB", "Compile, s", "Process's peak, GB")
+    for count in ("600", "1000"):
+        for who in ("accumax", "MultiSteps"):
+            subprocess.run([sys.executable, "-m", "benchmarks.compiling", who, count], check=True)
 
 
 def eager():
@@ -90,12 +93,14 @@ def fused():
         (58, 3, False, 8, 8),
         (256, 16, False, 2, 4),
         (256, 16, False, 64, 4),
+        (256, 16, False, 512, 4),
         (256, 16, True, 8, 256),
         (64, 100, False, 8, 16),
         (1024, 16, False, 1, 32),
         (1024, 16, False, 8, 32),
         (1024, 16, True, 8, 32),
         (2048, 12, True, 4, 32),
+        (2048, 32, True, 4, 32),
     ]:
         problem = (
             *_mlp(width, depth, stacked),
@@ -105,7 +110,7 @@ def fused():
             h.contender(name, "gated_adamw", k, *problem)
             for name in ("make_step", "MultiSteps", "microbatch")
         )
-        own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=2)
+        own, *times = h.race(ours.run, *(peer.run for peer in peers), seconds=1.5, rounds=3)
         h.row(
             f"{h.size(problem[1]):,}",
             f"{depth} {'stacked' if stacked else 'listed'}",
@@ -121,6 +126,7 @@ def fused():
 
 def nnx_optimizer():
     """A training window through `nnx.Optimizer`, K = 8: speed-up over MultiSteps."""
+    from flax import nnx
 
     @nnx.jit(donate_argnums=(0, 1))
     def train(model, optimizer, x):
@@ -144,3 +150,40 @@ def nnx_optimizer():
             ours, theirs = h.race(window(width, make(8)), window(width, optax.MultiSteps(plain, 8)))
             cells.append(f"{theirs / ours:.2f}×")
         h.row(f"{8 * width * (width + 1):,}", *cells)
+
+
+def frameworks():
+    """A window in each framework, K = 4: ms, and the speed-up over each of its other loops."""
+    import frameworks as loops
+
+    def timed(make, batch):
+        current = {how: make(how) for how in ("accumax", "MultiSteps", "plain")}
+        count = h.size(current["plain"].weights(*current["plain"].carry))
+
+        def run(how):
+            current[how] = current[how].window(batch)
+            jax.block_until_ready(current[how].carry)
+
+        own, *others = h.race(*(functools.partial(run, how) for how in current), seconds=1.5)
+        return f"{count:,}", h.ms(own), *(f"{other / own:.2f}×" for other in others)
+
+    def normal(*shape):
+        return jax.random.normal(jax.random.key(0), shape)
+
+    h.header("Loop", "Parameters", "accumax", "MultiSteps", "The big batch, plainly")
+    for width in (64, 512):
+        h.row(
+            "Linen",
+            *timed(functools.partial(loops.linen_loop, width=width, depth=8), loops.texts(32)),
+        )
+    with jax.set_mesh(jax.make_mesh((1, 1), ("data", "model"))):
+        for width in (64, 1024):
+            h.row(
+                "NNX",
+                *timed(functools.partial(loops.nnx_loop, width=width, depth=4), normal(512, width)),
+            )
+    for width in (64, 1024):
+        h.row(
+            "Equinox",
+            *timed(functools.partial(loops.equinox_loop, width=width, depth=8), normal(512, 17)),
+        )

@@ -9,10 +9,11 @@ import accumax
 GROUPS = {
     "Transformations": "accumulate pack_moments gated_sgd gated_adam gated_adamw gated_muon lazy "
     "rescale_decay chain",
+    "Half precision": "compact master_weights to_float32 from_float32",
     "Steps": "make_step make_micro_step value_and_grad map_batch plain_path",
-    "State": "progress Progress WindowState Stages PackedAdamState ExactMoments "
-    "from_optax to_optax upgrade",
-    "Memory": "fit_micro_batch largest_fit Fit DoesNotFit step_memory",
+    "State": "progress Progress WindowState Stages PackedAdamState ExactMoments SplitWords "
+    "MasterState from_optax to_optax upgrade",
+    "Memory": "explain_memory Explanation fit_micro_batch largest_fit Fit DoesNotFit step_memory",
     "Diagnostics": "check_equivalence Report noise_scale linear_rule square_root_rule "
     "half_life_rule",
 }

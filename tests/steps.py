@@ -7,7 +7,7 @@ import compilers
 import jax
 import jax.numpy as jnp
 import optax
-from transformer import SMOLLM2, WIDE, Transformer
+from transformer import LLAMA_8B, SMOLLM2, WIDE, Transformer
 
 import accumax
 
@@ -109,7 +109,7 @@ def _count(params):
     return sum(x.size for x in jax.tree.leaves(params))
 
 
-def _compiled(compiler, step, tx, params, x):
+def compiled(compiler, step, tx, params, x):
     args = compilers.placed(
         (params, jax.eval_shape(tx.init, params), x), compilers.devices(compiler)[0]
     )
@@ -122,7 +122,7 @@ def compiled_step(compiler, model, interface, method, context=256):
     step, tx, micro_batches = build(interface, method, model.loss, K, 1)
     tokens = jax.ShapeDtypeStruct((micro_batches, context + 1), jnp.int32)
     params = model.shapes()
-    return _compiled(compiler, step, tx, params, params if interface == "update" else tokens)
+    return compiled(compiler, step, tx, params, params if interface == "update" else tokens)
 
 
 def bytes_per_parameter(compiler, model, *args):
@@ -134,6 +134,15 @@ def at_precision(compiler, precision, method, interface="make_step", **changes):
     model, context = (SMOLLM2, 256) if compiler == "cpu" else (WIDE, 512)
     model = dataclasses.replace(model, **PRECISIONS[precision], **changes)
     return compiler, model, interface, method, context
+
+
+def eight_billion_bytes():
+    """Of a step with `compact` on an H100, and of its `init` with the parameters."""
+    params, tx = LLAMA_8B.shapes(), STORAGE["compact"][0](K)
+    placed = compilers.placed(params, compilers.devices("h100")[0])
+    init = jax.jit(tx.init, keep_unused=True).lower(placed).compile()
+    step = compiled_step("h100", LLAMA_8B, "make_step", "compact", 2048)
+    return accumax.step_memory(step), accumax.step_memory(init)
 
 
 ENCODER = Transformer(256, 256, 512, 12, 4, 4)
@@ -167,7 +176,7 @@ def coupled_step(interface, model=ENCODER, size=2):
 
 def coupled_bytes(compiler, interface):
     tokens = jax.ShapeDtypeStruct((128, 16), jnp.int32)
-    step = _compiled(compiler, *coupled_step(interface), ENCODER.shapes(), tokens)
+    step = compiled(compiler, *coupled_step(interface), ENCODER.shapes(), tokens)
     return accumax.step_memory(step) / _count(ENCODER.shapes())
 
 

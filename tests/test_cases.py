@@ -298,7 +298,9 @@ def test_no_tracer_leaks():
     with jax.checking_leaks():
         found = jax.jit(tx.update)(w + 1, tx.init(w))[0]
         stepped = jax.jit(accumax.make_step(linear, tx))(w, tx.init(w), jnp.ones((2, 100)))[0]
-    np.testing.assert_allclose([found, stepped], -0.1, rtol=1e-4)
+        step = jax.jit(accumax.make_step(linear, chained := optax.chain(tx), micro_batch_size=1))
+        wrapped = step(w, chained.init(w), jnp.ones((2, 100)))[0]
+    np.testing.assert_allclose([found, stepped, wrapped], -0.1, rtol=1e-4)
 
 
 def test_a_gated_state_takes_a_tree_of_specs():

@@ -16,6 +16,7 @@ from steps import (
     bytes_per_parameter,
     compiled_step,
     coupled_bytes,
+    eight_billion_bytes,
     sharded_step,
 )
 
@@ -52,6 +53,11 @@ def test_the_headline_step(compiler, precision, on_cpu, on_h100):
 def test_bfloat16_storage(compiler, method, on_cpu, on_h100):
     used = bytes_per_parameter(*at_precision(compiler, "bfloat16", method))
     assert used <= (on_cpu if compiler == "cpu" else on_h100)
+
+
+@pytest.mark.parametrize("compiler", [H100])
+def test_eight_billion_parameters_fit_in_80_gb(compiler):
+    assert max(eight_billion_bytes()) < 80e9
 
 
 @pytest.mark.parametrize("compiler", [H100])

@@ -18,6 +18,7 @@ class Transformer:
     kv_heads: int
     stacked: bool = True
     remat: bool = False
+    tied: bool = True
     stored: str = "float32"  # The parameters' dtype.
     products: str = "float32"  # That of the products and activations.
     casts_first: bool = (
@@ -33,6 +34,7 @@ class Transformer:
         else:
             layers = [layer] * self.layers
         tree = {"embed": (self.vocabulary, d), "layers": layers, "norm": (d,)}
+        tree |= {} if self.tied else {"head": tree["embed"]}
         return jax.tree.map(
             lambda shape: jax.ShapeDtypeStruct(shape, self.stored),
             tree,
@@ -79,7 +81,7 @@ class Transformer:
 
     def loss(self, params, tokens):
         params = optax.tree.cast(params, self.products) if self.casts_first else params
-        head = params["embed"].astype(self.products)
+        head = params["embed" if self.tied else "head"].astype(self.products)
         logits = (self.features(params, tokens[:, :-1]) @ head.T).astype(float)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
@@ -93,3 +95,6 @@ def _norm(x, scale):
 SMOLLM2 = Transformer(49152, 576, 1536, 30, 9, 3, remat=True)
 # Eight layers of a Llama of 7B parameters, as people train it on a GPU.
 WIDE = Transformer(32000, 4096, 11008, 8, 32, 32, remat=True, products="bfloat16")
+LLAMA_8B = Transformer(
+    128256, 4096, 14336, 32, 32, 8, remat=True, tied=False, stored="bfloat16", products="bfloat16"
+)

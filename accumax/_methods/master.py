@@ -193,7 +193,7 @@ def to_float32(params: Tree, state: optax.OptState) -> Tree:
     `state` may also be a `TrainState` or an `nnx.Optimizer`. Jit this for a large model.
     """
     leaves, structure = jax.tree.flatten(params)
-    weights = [widened(p) if is_array(p) else p for p in leaves]
+    weights = [widened(p) if is_array(p) and is_inexact(p) else p for p in leaves]
 
     def read(i: int, low: jax.Array) -> jax.Array:
         weights[i] = low_bits.join(leaves[i], low)

@@ -4,6 +4,7 @@ Each function here takes one layer off a `Problem`, and says how to put it on th
 """
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -51,6 +52,7 @@ def taking_any_model(
 ) -> Callable[..., tuple[Any, ...]]:
     """`step(params, state, batch, ...)`, which also takes a `TrainState` for the first two."""
 
+    @functools.wraps(step)  # `donate_argnames` reads the signature.
     def call(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if args and is_train_state(train := args[0]):
             outcome = step(train.params, train.opt_state, *args[1:], **kwargs)

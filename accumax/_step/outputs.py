@@ -149,7 +149,7 @@ def _rule(growth: Any, i: int, path: Any, wish: Any, weighted: bool) -> Any:
     if axis not in (None, UNKNOWN) and wish in (None, "per_example"):
         return axis
     if axis not in (None, UNKNOWN):
-        fault = "has a value per example, so it comes back whole. Give it no rule, or reduce it in the loss"
+        fault = "has a value per example, and so comes back whole. Give it no rule, or reduce it"
     elif wish == "per_example":
         fault = "has no first axis with a value per example. Give it another rule"
     elif wish is not None:

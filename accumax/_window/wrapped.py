@@ -19,7 +19,7 @@ class Visit:
 
     skips: bool  # Whether the step drops non-finite micro-gradients itself.
     method: Any = None
-    grads: list[Any] | None = None
+    grads: set[int] | None = None  # Their ids, since a traced program may keep this.
     changed: bool = False  # Whether a member ahead of the window has changed the step's gradient.
 
     def record(self, window: Any, grads: Tree) -> None:
@@ -31,7 +31,7 @@ class Visit:
                 "itself: join its neighbours with `accumax.chain(...)`, and move any other wrapper "
                 "inside, as in `accumax.accumulate(wrapper(optimizer), every)`."
             )
-        self.method, self.grads = window.method, jax.tree.leaves(grads)
+        self.method, self.grads = window.method, set(map(id, jax.tree.leaves(grads)))
 
     def compare(self, sent: Tree) -> None:
         """Notes whether the window has got the very arrays that the step `sent` into `tx`."""
@@ -41,7 +41,7 @@ class Visit:
                 "state, so the window did not close. Move the wrapper inside: "
                 "`accumax.accumulate(wrapper(optimizer), every)`."
             )
-        self.changed = not set(map(id, self.grads)) <= set(map(id, jax.tree.leaves(sent)))
+        self.changed = not self.grads <= set(map(id, jax.tree.leaves(sent)))
 
 
 @jax.tree_util.register_dataclass
