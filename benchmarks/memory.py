@@ -53,13 +53,20 @@ def sharded():
     if not HAS_GPU_COMPILER:
         return print("Skipped: install jax[cuda12], and set JAX_PLATFORMS=cpu.")
     h.header("Sharded", "Layers", "Interface", "Bytes", "MB exchanged a window")
-    for layout, stacked in (("data", True), ("state", True), ("fsdp", False)):
-        for interface in ("make_step", "MultiSteps"):
-            compiled = steps.sharded_step("h100", 8, layout, interface, stacked=stacked)
+    named, plain, peer = ("make_step", "data"), ("make_step", None), ("MultiSteps", None)
+    for layout, stacked, rows in (
+        ("data", True, (named, peer)),
+        ("state", True, (named, plain, peer)),
+        ("fsdp", False, (plain, peer)),
+    ):
+        for interface, axis in rows:
+            compiled = steps.sharded_step(
+                "h100", 8, layout, interface, stacked=stacked, axis_name=axis
+            )
             h.row(
                 layout,
                 "stacked" if stacked else "listed",
-                f"`{interface}`",
+                f"`{interface}`{', `axis_name`' if axis else ''}",
                 f"{accumax.step_memory(compiled) / h.size(steps.LISTED.shapes()):.1f}",
                 _traffic(compiled.as_text(), 1 if interface == "make_step" else steps.K),
             )

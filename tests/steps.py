@@ -181,7 +181,14 @@ def coupled_bytes(compiler, interface):
 
 
 def sharded_step(
-    compiler, count, layout, interface, method="gated_adamw", layers=12, stacked=False
+    compiler,
+    count,
+    layout,
+    interface,
+    method="gated_adamw",
+    layers=12,
+    stacked=False,
+    axis_name=None,
 ):
     """A step compiled for `count` devices. `layout` is "data", "state" or "fsdp"."""
     model = dataclasses.replace(LISTED, layers=layers, stacked=stacked)
@@ -198,7 +205,6 @@ def sharded_step(
 
         return jax.tree.map(lambda x: compilers.placed(x, jax.NamedSharding(mesh, spec(x))), tree)
 
-    axis_name = None if layout == "fsdp" else "data"
     step, tx, micro_batches = build(interface, method, model.loss, K, count, axis_name=axis_name)
     params = placed(model.shapes(), layout == "fsdp")
     state = placed(jax.eval_shape(tx.init, model.shapes()), layout != "data")

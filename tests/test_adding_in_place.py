@@ -306,6 +306,9 @@ def test_parameters_in_the_hosts_memory():
     on_host = jax.device_put(ws, ws.sharding.with_memory_kind("pinned_host"))
     found = jax.jit(lambda ws: jax.device_put(fn(ws, INPUTS), jax.memory.Space.Device))(on_host)
     chex.assert_trees_all_close(found, jax.value_and_grad(loss)(ws, INPUTS), atol=1e-6)
+    tx = accumax.accumulate(optax.sgd(1.0), 3)
+    moved = jax.jit(accumax.make_step(loss, tx))(on_host, tx.init(ws), INPUTS)[0]
+    np.testing.assert_allclose(STACK - np.asarray(moved), found[1], atol=1e-6)
 
 
 BACKWARD_RULES = {

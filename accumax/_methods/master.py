@@ -52,7 +52,7 @@ def master_weights(
 
     The updates have the parameters' dtypes and must be applied as they are, so nothing may follow
     `master_weights` in an optax chain. An update has 8 bits of its own, so a weight that it carries
-    across zero, or close to it, can miss by 0.4% of that update.
+    across zero, or close to it, can miss by about a hundredth of that update.
 
     Args:
         tx: Any optax pipeline, or any accumax transformation.

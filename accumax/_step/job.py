@@ -19,7 +19,7 @@ from accumax._window.state import Fields
 from accumax._window.window import Added, Source, Window
 from accumax._xla.gates import Gate
 from accumax._xla.passes import overwrite_when
-from accumax._xla.sharding import varying_axes
+from accumax._xla.sharding import on_device, varying_axes
 from accumax._xla.shards import over_whole_arrays
 
 
@@ -108,7 +108,7 @@ class Job:
         extras = {} if find(state.stages, optax.contrib.SAMState) else added.extras
 
         def update(old: Tree, buffer: Tree) -> Tree:
-            params, (stages, _) = old
+            params, (stages, _) = jax.tree.map(on_device, old)
             full = state._replace(buffer=buffer, stages=stages)
             call = Call(params, self.template(method, params, full), extras)
             updates, stages = method.update(full, call)

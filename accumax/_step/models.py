@@ -69,22 +69,9 @@ def taking_any_model(
 def _without_objects(problem: Problem, size: int, wrt: Any) -> Problem:
     """What a loss writes to NNX's objects passes from each micro-batch to the next, as a state."""
     objective, inputs, model, optimizer, _ = problem
-    is_trained = nnx.is_object(model) and (optimizer is None or nnx.is_optimizer(optimizer))
-    if nnx.is_optimizer(optimizer) != (is_trained and optimizer is not None) or (
-        nnx.is_object(model) and not is_trained and not nnx.holds_only_params(model)
-    ):
-        raise ValueError(
-            "An NNX module and its `nnx.Optimizer` go together: `step(model, nnx.Optimizer(model, "
-            "tx, wrt=nnx.Param), batch)`. Or split the module, and pass what is no parameter as "
-            "`model_state`."
-        )
-    if is_trained:
-        wrt = (
-            optimizer.wrt if optimizer is not None else nnx.default_filter() if wrt is None else wrt
-        )
-    objects = nnx.Objects(
-        (model if is_trained else None, inputs.args, inputs.kwargs), wrt if is_trained else None
-    )
+    wrt = _trained_variables(model, optimizer, wrt)
+    is_trained = wrt is not None
+    objects = nnx.Objects((model if is_trained else None, inputs.args, inputs.kwargs), wrt)
     if not objects.objects:
         return problem
 
@@ -123,10 +110,8 @@ def _without_objects(problem: Problem, size: int, wrt: Any) -> Problem:
 
     def restore(outcome: Outcome) -> Outcome:
         state, written = outcome.model_state or (None, {})
-        outcome, new = (
-            outcome._replace(model_state=state),
-            objects.numbered(outcome.params) if is_trained else {},
-        )
+        outcome = outcome._replace(model_state=state)
+        new = objects.numbered(outcome.params) if is_trained else {}
         objects.update(written if optimizer is None else written | new)
         if not is_trained:
             return outcome
@@ -145,6 +130,22 @@ def _without_objects(problem: Problem, size: int, wrt: Any) -> Problem:
     )
 
 
+def _trained_variables(model: Tree, optimizer: Tree, wrt: Any) -> Any:
+    """The filter of an NNX module's variables, or `None` if `model` is to be taken as a tree."""
+    is_module = nnx.is_object(model)
+    if is_module and optimizer is None:
+        return nnx.default_filter() if wrt is None else wrt
+    if is_module and nnx.is_optimizer(optimizer):
+        return optimizer.wrt
+    if nnx.is_optimizer(optimizer) or (is_module and not nnx.holds_only_params(model)):
+        raise ValueError(
+            "An NNX module and its `nnx.Optimizer` go together: `step(model, nnx.Optimizer(model, "
+            "tx, wrt=nnx.Param), batch)`. Or split the module, and pass what is no parameter as "
+            "`model_state`."
+        )
+    return None
+
+
 def _first_writes(
     loss_fn: Any, objective: Objective, inputs: Inputs, params: Tree, size: int
 ) -> Any:
@@ -157,9 +158,9 @@ def _first_writes(
         micro = split.take(0, split.size)
         return loss_fn(params, micro, *inputs.args, **own)[1][1][1]
 
-    unbound = (
-        () if Replicas.around(objective.axis_name).axes else Replicas(objective.axis_name).axes
-    )
+    # The loss may name the axis, which under plain `jit` exists only inside the sweep.
+    name = objective.axis_name
+    unbound = Replicas(None if Replicas.around(name).axes else name).axes
     return jax.make_jaxpr(writes, axis_env=[(axis, 1) for axis in unbound], return_shape=True)()[1]
 
 
@@ -174,14 +175,14 @@ def _without_statistics(problem: Problem) -> Problem:
     if not has_statistics(variables):
         return problem
     params = {name: x for name, x in variables.items() if name != STATISTICS}
+
     # The state may have been made for all variables, for the others, or as `TrainState` makes it.
-    inner = False
-    if problem.state is not None and any(
-        i is not None for i in owners(problem.state, {STATISTICS: variables[STATISTICS]})
-    ):
+    def has_state_for(part: Tree) -> bool:
+        return any(i is not None for i in owners(problem.state, part))
+
+    if has_state_for({STATISTICS: variables[STATISTICS]}):
         params = dict(variables)
-    elif problem.state is not None and params.keys() == {"params"}:
-        inner = all(i is None for i in owners(problem.state, params))
+    inner = problem.state is not None and params.keys() == {"params"} and not has_state_for(params)
 
     def whole(params: Tree, statistics: Tree) -> Tree:
         return type(variables)(

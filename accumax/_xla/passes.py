@@ -5,7 +5,7 @@ makes a kernel for each, and copies every array that one kernel overwrites while
 read it. So the update is traced once and then computed in passes, with barriers between them. Each
 pass writes one array per leaf, and recomputes the cheap elementwise steps that lead to it. Norms,
 and costly work such as Muon's iteration, are computed once. A GPU has kernels with several results,
-and needs none of this.
+and on its own needs none of this.
 """
 
 import functools
@@ -51,6 +51,10 @@ def overwrite_when(gate: Gate, update: Update, target: Tree, state: Tree) -> tup
             # their elements fuses with what follows, and needs no memory.
             return _Passes(Graph.of(plain, *old, unfolds=is_cheap_branch), old).run()
 
+        # On an automatic mesh, a GPU would gather the updates of all leaves before it applies any.
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(old))
+        if any(mesh.auto_axes and mesh.size > 1 for mesh in meshes):
+            return in_passes()
         return lax.platform_dependent(cpu=in_passes, default=lambda: plain(*old))
 
     return when(gate, body, (target, state), loop=True)

@@ -53,6 +53,12 @@ def place_like(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.reshard(x, have.sharding.update(spec=want.sharding.spec))
 
 
+def on_device(x: jax.Array) -> jax.Array:
+    """`x`, fetched if it lies in the host's memory."""
+    device = jax.memory.Space.Device
+    return x if jax.typeof(x).memory_space == device else jax.device_put(x, device)
+
+
 def typed_like(new: Tree, old: Tree) -> Tree:
     """`new` with the dtypes and the sharding of `old`, so that it can take its place."""
     return jax.tree.map(
