@@ -1,4 +1,4 @@
-"""What SmolLM2-135M learns with bfloat16 products, beside float32: `python -m benchmarks.learning`.
+"""What SmolLM2-135M learns in each storage, beside float32: `python -m benchmarks.learning`.
 
 It takes a text file, such as Tiny Shakespeare. The chats are pairs of its paragraphs.
 """
@@ -7,11 +7,14 @@ import argparse
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 import accumax
-from accumax.slm import packing, weights
+from accumax.slm import packing, storage, weights
+from accumax.slm.catalog import is_multiplied
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.description import Description
 from accumax.slm.model import Compute
@@ -21,6 +24,12 @@ from benchmarks import harness as h
 from benchmarks.trainer import CHAT_MODEL, MODEL
 
 CONTEXT = 256
+STORAGES = {
+    "float32": {"precision": "float32"},
+    "bfloat16": {"precision": "bfloat16"},
+    "compact-adamw": {"precision": "bfloat16", "method": "compact-adamw"},
+    "6 bytes": {"precision": "bfloat16"},
+}
 
 
 def windows(tokenizer, text):
@@ -43,38 +52,59 @@ def rows(examples):
     return packing.pack(packing.Batch(ids[:, :-1], ids[:, 1:], counted[:, 1:]), [CONTEXT])
 
 
-def validation_losses(model, training, held_out, steps, size, dtype):
-    """Before and after `steps` updates on `size` examples, with the trainer's default optimizer."""
+def six_bytes(settings, k):
+    """The trainer's AdamW in the library's smallest storage, for which it has no `--method`."""
+    mask = lambda tree: jax.tree.map_with_path(lambda path, _: is_multiplied(path), tree)  # noqa: E731
+    rate, decay = methods.schedule(settings), settings.weight_decay
+    adamw = optax.adamw(rate, 0.9, 0.99, weight_decay=decay, mask=mask)
+    pipeline = optax.chain(optax.clip_by_global_norm(settings.clip), adamw)
+    stored = accumax.master_weights(accumax.pack_moments(pipeline, bits=16), bits=16)
+    return accumax.accumulate(stored, k, accumulator_dtype=jnp.bfloat16)
+
+
+def fine_tune(model, training, held_out, steps, size, name):
+    """The validation loss before and after `steps` updates on `size` examples; a step's bytes."""
+    settings = Settings.of(source=model, steps=steps, **STORAGES[name])
     graph, params = nnx.split(weights.load_model(model, Description.read(model).config))
 
-    def mean_loss(params, batch, dtype=dtype):
+    def mean_loss(params, batch, dtype=settings.precision):
         llama, how = nnx.merge(graph, params), (Compute(dtype), batch.counted, batch.layout)
         return llama.token_losses(batch.inputs, batch.targets, *how).sum() / batch.counted.sum()
 
     validate = jax.jit(lambda params: mean_loss(params, rows(held_out), "float32"))
-    tx = methods.optimizer(Settings.of(source=model, steps=steps), size)
+    before = validate(params)
+    if settings.has_master_weights:  # The model is stored in bfloat16, so this loses nothing.
+        params = storage.narrowed(params)
+    tx = (six_bytes if name == "6 bytes" else methods.optimizer)(settings, size)
     step = accumax.make_step(mean_loss, tx, micro_batch_size=1, weight_fn=lambda b: b.counted.sum())
-    step, before, state = jax.jit(step, donate_argnums=(0, 1)), validate(params), tx.init(params)
+    state = tx.init(params)
+    step = (
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, rows(training[:size])).compile()
+    )
     for start in range(0, steps * size, size):
         params, state, _ = step(params, state, rows(training[start : start + size]))
-    return float(before), float(validate(params))
+    after = validate(storage.whole_weights(params, state))
+    return float(before), float(after), accumax.step_memory(step)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    text = parser.parse_args().file.read_text("utf-8")
-    h.header("Data", "Updates", "Examples an update", "Before", "float32", "bfloat16", "Gain kept")
-    for model, cut, held, sizes in ((MODEL, windows, 8, (4, 1)), (CHAT_MODEL, chats, 32, (8, 2))):
-        examples = list(cut(Tokenizer(Description.read(model)), text))
-        examples = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
-        for steps, size in zip((10, 100), sizes, strict=True):
-            (before, wide), (_, narrow) = (
-                validation_losses(model, examples[held:], examples[:held], steps, size, dtype)
-                for dtype in ("float32", "bfloat16")
-            )
-            losses = (f"{loss:.4f}" for loss in (before, wide, narrow))
-            h.row(cut.__name__, steps, size, *losses, f"{(before - narrow) / (before - wide):.1%}")
+    parser.add_argument("--chats", action="store_true", help="on the Instruct model")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch-size", type=int, default=2)
+    options = parser.parse_args()
+    model, cut, held = (CHAT_MODEL, chats, 32) if options.chats else (MODEL, windows, 8)
+    examples = list(cut(Tokenizer(Description.read(model)), options.file.read_text("utf-8")))
+    examples = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
+    run = model, examples[held:], examples[:held], options.steps, options.batch_size
+    h.header("Storage", "Loss before", "After", "Gain kept", "A step, GB")
+    gains = {}
+    for name in STORAGES:
+        before, after, size = fine_tune(*run, name)
+        gains[name] = before - after
+        kept = gains[name] / gains["float32"]
+        h.row(name, f"{before:.4f}", f"{after:.4f}", f"{kept:.1%}", f"{size / 1e9:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The table of a model's weights: each one's role, shape and name in a Hugging Face checkpoint."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 from accumax.slm.config import Config
 
@@ -69,6 +71,16 @@ WEIGHTS = {
     "norm": Weight(Role.SCALE, "model.norm.weight", "d"),
     "lm_head": Weight(Role.TABLE, "lm_head.weight", "vd"),
 }
+
+
+def role_at(path: Any) -> Role:
+    """Of the array at `path` in a model's tree. An adapter has the role of its matrix."""
+    names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    return next(WEIGHTS[name].role for name in names if name in WEIGHTS)
+
+
+def is_multiplied(path: Any) -> bool:
+    return role_at(path) in (Role.MATRIX, Role.TABLE)
 
 
 def weights_of(config: Config) -> dict[str, Weight]:

@@ -11,7 +11,6 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 _KEPT = "kept"
-_GOLDEN = np.uint32(0x9E3779B1)  # 2³² over the golden ratio, which scatters neighbouring integers.
 _ROW_STEPS = 8
 
 
@@ -47,21 +46,6 @@ def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def dither(weight: jax.Array, dtype: Any) -> jax.Array:
-    """Rounds a float32 weight to bfloat16, up or down in proportion to how near each is.
-
-    Pretrained weights are exact bfloat16 values, and a fine-tune moves most by less than half a
-    last bit. Rounded to nearest they would all snap back, and the forward pass would not see what
-    was learnt. The noise is a hash of the weight's own bits, so it needs no key, both passes get
-    the same, and it is drawn anew whenever the weight moves.
-    """
-    if weight.dtype != jnp.float32 or jnp.dtype(dtype) != jnp.bfloat16:
-        return weight
-    bits = lax.bitcast_convert_type(weight, jnp.uint32)
-    noisy = bits + (bits * _GOLDEN >> 16)
-    return lax.bitcast_convert_type((noisy >> 16).astype(jnp.uint16), jnp.bfloat16)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def linear(x: jax.Array, weight: jax.Array, dtype: str, live: jax.Array | None = None) -> jax.Array:
     """`x @ weight.T` in float32, with both passes' products taking inputs in `dtype`.
@@ -69,7 +53,7 @@ def linear(x: jax.Array, weight: jax.Array, dtype: str, live: jax.Array | None =
     JAX's own derivative would multiply float32 cotangents and round the weight's gradient.
     With `live`, only the first `live` rows of the result may be used, and most others are skipped.
     """
-    weight = dither(weight, dtype).astype(dtype)
+    weight = weight.astype(dtype)
 
     def forward(rows: int) -> jax.Array:
         return _pad(product("td,ed->te", x[:rows], weight, dtype), len(x))
@@ -79,7 +63,7 @@ def linear(x: jax.Array, weight: jax.Array, dtype: str, live: jax.Array | None =
 
 def _linear_backward(dtype: str, saved: Any, dout: jax.Array) -> Any:
     x, weight, live = saved
-    rounded = dither(weight, dtype).astype(dtype)
+    rounded = weight.astype(dtype)
 
     def backward(rows: int) -> tuple[jax.Array, jax.Array]:
         dx = _pad(product("te,ed->td", dout[:rows], rounded, dtype), len(x))
@@ -110,8 +94,7 @@ def _on_enough_rows(f: Callable[[int], Any], rows: int, live: jax.Array | None) 
 
 
 def _pad(x: jax.Array, rows: int) -> jax.Array:
-    # With a literal zero accumax can see that the backward pass is linear, and so adds it in place.
-    return x if len(x) == rows else lax.pad(x, np.float32(0), ((0, rows - len(x), 0), (0, 0, 0)))
+    return jnp.pad(x, ((0, rows - len(x)), (0, 0)))
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from accumax.slm import ops
+from accumax.slm import storage
 from accumax.slm.catalog import WEIGHTS, weights_of
 from accumax.slm.config import Config
 from accumax.slm.description import Description, model_folder
@@ -28,7 +28,6 @@ _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": j
 _TABLE, _HEAD = WEIGHTS["embed_tokens"].tensor, WEIGHTS["lm_head"].tensor
 # A merged model is made a shard at a time, so this bounds the memory that saving it takes.
 _MERGED_SHARD_BYTES = 200 * 10**6
-_dither = jax.jit(ops.dither, static_argnums=1)
 
 
 def _files(model: str | Path) -> list[Path]:
@@ -188,7 +187,7 @@ def save_model(
         if name in adapters:
             a, b = (np.asarray(x.get_value())[layer] for x in (adapters[name].a, adapters[name].b))
             part = part + b @ a
-        return part if dtype == "float32" else np.asarray(_dither(part, dtype))
+        return part if dtype == "float32" else np.asarray(storage.dithered(part))
 
     def size(place: tuple[str, int]) -> int:
         weight = table[place[0]]

@@ -10,7 +10,7 @@ from slm_support import tiny_model
 from support import METHODS, assert_same_path, tolerance
 
 import accumax
-from accumax.slm import ops, output, sampling
+from accumax.slm import output, sampling, storage
 from accumax.slm.model import Compute
 
 TOKENS = jax.random.randint(jax.random.key(0), (2, 261), 0, 259)
@@ -118,13 +118,13 @@ def test_sampling_goes_on_past_the_last_position():
 
 def test_dithering_shows_changes_below_the_last_bit():
     exact = jax.random.normal(jax.random.key(0), (2**18,)).astype(jnp.bfloat16).astype(float)
-    np.testing.assert_array_equal(ops.dither(exact, "bfloat16").astype(float), exact)
+    np.testing.assert_array_equal(storage.dithered(exact).astype(float), exact)
     for change in (1e-3, -1e-4):  # Half a last bit is 2e-3 to 4e-3 of a weight.
         moved = exact * (
             1 + change * jax.random.uniform(jax.random.key(1), exact.shape, minval=0.5, maxval=1.5)
         )
         np.testing.assert_array_equal(moved.astype(jnp.bfloat16).astype(float), exact)
-        seen = ops.dither(moved, "bfloat16").astype(float) / exact - 1
+        seen = storage.dithered(moved).astype(float) / exact - 1
         assert float(seen.mean()) == pytest.approx(change, rel=0.05)
         assert abs(seen).max() <= 2**-7
 
@@ -133,6 +133,7 @@ def test_bfloat16_sees_a_small_step_as_float32_does():
     llama = jax.tree.map(lambda w: w.astype(jnp.bfloat16).astype(float), tiny_model())
 
     def loss(llama, dtype):
+        llama = jax.tree.map(storage.dithered, llama) if dtype == "bfloat16" else llama
         return llama.token_losses(TOKENS[:, :-1], TOKENS[:, 1:], Compute(dtype)).mean()
 
     grads = jax.jit(jax.grad(loss), static_argnums=1)(llama, "float32")

@@ -42,7 +42,7 @@ def test_a_stopped_run_of_format_1_goes_on_as_it_would_have(name, unbroken, monk
     trainer.resume(run, Console(quiet=True))
     for metric, wanted in unbroken[name].items():
         np.testing.assert_allclose(metrics(run, metric), wanted, rtol=5e-5)
-    assert json.loads((run / "run.json").read_text())["format"] == 2
+    assert json.loads((run / "run.json").read_text())["format"] == 3
 
 
 @pytest.mark.parametrize("unbroken", [2], indirect=True)

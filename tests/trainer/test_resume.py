@@ -248,7 +248,7 @@ DAMAGE = {
     "base is damaged: it is missing": lambda run: shutil.rmtree(run / "base"),
     "base is damaged: config.json": lambda run: replace(run / "base/config.json", "10000", "100"),
     "no readable run.json": lambda run: os.truncate(run / "run.json", 30),
-    "format 99": lambda run: replace(run / "run.json", '"format": 2', '"format": 99'),
+    "format 99": lambda run: replace(run / "run.json", '"format": 3', '"format": 99'),
     "'colour', which is new": lambda run: replace(run / "run.json", '"seed"', '"colour"'),
     "data has changed": lambda run: replace("data/a.txt", "e", "a"),
     "a.txt does not exist": lambda run: shutil.rmtree("data"),

@@ -5,20 +5,20 @@ import json
 import logging
 import math
 import shutil
-import warnings
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
 import accumax
+from accumax.slm import storage
 from accumax.slm.errors import UserError, causes, raise_if_the_machines
 from accumax.slm.train.settings import format_bytes
 
@@ -67,6 +67,10 @@ def _checksums(named: dict[str, Any]) -> np.ndarray:
 def _is_finite(array: Any) -> bool:
     # The extremes show any NaN or infinity, and need no second array.
     values = np.asarray(array)
+    if values.dtype == jnp.bfloat16:  # NumPy is slow on those, and warns of a NaN.
+        values = values.reshape(-1)
+        parts = (values[i : i + 2**20].astype(np.float32) for i in range(0, values.size, 2**20))
+        return all(map(_is_finite, parts))
     return bool(np.isfinite([values.min(initial=0), values.max(initial=0)]).all())
 
 
@@ -103,6 +107,12 @@ def _remove_stale(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def has_float32_weights(folder: Path, step: int) -> bool:
+    """As all have before format 3, whatever the precision of the products."""
+    with _failure_explained(path := folder / str(step)):
+        return all(x.dtype != jnp.bfloat16 for x in _stored_shapes(path, None).values())
+
+
 def restore(folder: Path, step: int, shapes: Any, tx: optax.GradientTransformation) -> Any:
     """The parameters and the state of `tx`, as `shapes` describes the two."""
     path, named = folder / str(step), _named(shapes)
@@ -128,15 +138,14 @@ def _upgraded(arrays: dict[str, Any], shapes: Any, tx: optax.GradientTransformat
         if not (np.asarray(weight).any() and _is_finite(weight)):
             raise _Damage(f"{name} is not what was saved")
     stored = traverse_util.unflatten_dict(arrays, sep=".")["1"]
-    # Compiled and donated, the new state takes the old one's memory, so that a budget holds.
-    shardings = jax.tree.map(lambda x: x.sharding, shapes[1])
-    upgrade = jax.jit(partial(accumax.upgrade, tx), donate_argnums=0, out_shardings=shardings)
-    with warnings.catch_warnings():  # The old counters have no successor of their shape.
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        return params, upgrade(stored, params)
+
+    def upgrade(params: Any, stored: Any) -> Any:
+        return params, accumax.upgrade(tx, stored, params)
+
+    return storage.in_place(upgrade, shapes, params, stored)
 
 
-def _stored_shapes(path: Path, sharding: jax.sharding.Sharding) -> dict[str, Any]:
+def _stored_shapes(path: Path, sharding: jax.sharding.Sharding | None) -> dict[str, Any]:
     with _checkpointer() as checkpointer:
         stored = checkpointer.metadata(path.absolute()).item_metadata.tree
     return {k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for k, x in stored.items()}

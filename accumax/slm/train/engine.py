@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import accumax
-from accumax.slm import lora, packing
+from accumax.slm import lora, packing, storage
+from accumax.slm.catalog import is_multiplied
 from accumax.slm.config import Config
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
@@ -82,6 +84,7 @@ class Engine:
         self.replicated = self.sharding.update(spec=PartitionSpec())
 
         self.graph, params, frozen = lora.split(nnx.eval_shape(self._blank_model))
+        params = jax.eval_shape(self._as_held, params)
         self.shapes, self.frozen_shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.replicated),
             ((params, jax.eval_shape(self.tx.init, params)), frozen),
@@ -96,6 +99,11 @@ class Engine:
         if self.settings.lora:
             lora.attach(llama, self.settings.lora, self.settings.seed)
         return llama
+
+    def _as_held(self, weights: Any) -> Any:
+        if self.settings.has_master_weights:
+            return storage.narrowed(weights)
+        return optax.tree.cast(weights, jnp.float32)
 
     @functools.cached_property
     def compiled(self) -> dict[int, jax.stages.Compiled]:
@@ -113,7 +121,7 @@ class Engine:
             llama = nnx.merge(self.graph, params, frozen)
             return summed_loss(llama, batch, compute) / batch.counted.sum()
 
-        step = accumax.make_step(
+        train = accumax.make_step(
             loss,
             self.tx,
             weight_fn=None if settings.method == "lazy" else lambda batch: batch.counted.sum(),
@@ -121,6 +129,15 @@ class Engine:
             axis_name="data" if self.devices > 1 else None,
             measure_noise=self.measures_noise,
         )
+
+        def step(params: Any, state: Any, batch: Batch, frozen: Any) -> Any:
+            def seen(path: Any, weight: jax.Array) -> jax.Array:
+                # A float32 base may hold an earlier fine-tune, which plain rounding would hide.
+                is_rounded = weight.dtype == jnp.float32 and compute.dtype == "bfloat16"
+                return storage.dithered(weight) if is_rounded and is_multiplied(path) else weight
+
+            return train(params, state, batch, jax.tree.map_with_path(seen, frozen))
+
         shardings = self.replicated, self.replicated, self.sharding, self.replicated
         if self.devices > 1:
             specs = tuple(sharding.spec for sharding in shardings)
@@ -148,10 +165,22 @@ class Engine:
         """The new parameters and state, in the old ones' memory, and the metrics."""
         return self.compiled[batch.inputs.shape[1]](params, state, batch, frozen)
 
-    def start(self, params: Any) -> tuple[Any, Any]:
-        """The parameters and the optimizer's first state, on every device."""
-        params = jax.device_put(params, self.replicated)
-        return params, jax.jit(self.tx.init, out_shardings=self.replicated)(params)
+    def start(self, weights: Any, plain: Any = None) -> tuple[Any, Any]:
+        """The parameters and the optimizer's first state, in the memory of `weights`.
+
+        `plain` is the state of a run that has so far kept its weights in float32.
+        """
+
+        def start(weights: Any, plain: Any) -> tuple[Any, Any]:
+            params = self._as_held(weights)
+            state = self.tx.init(params)
+            if not self.settings.has_master_weights:
+                return params, state
+            state = state if plain is None else storage.holding(state, plain)
+            return accumax.from_float32(weights, params, state)
+
+        weights = jax.device_put(weights, self.replicated)
+        return storage.in_place(start, self.shapes, weights, plain)
 
     @property
     def parameters(self) -> int:

@@ -30,7 +30,7 @@ from accumax.slm.errors import UserError, raise_if_the_machines
 from accumax.slm.train.plots import History
 from accumax.slm.train.settings import Settings
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclasses.dataclass(frozen=True)

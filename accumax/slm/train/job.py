@@ -161,7 +161,8 @@ class Job:
         if settings.lora:
             return self._adapted[0]
         if settings.source:
-            return nnx.state(weights.load_model(settings.source, config))
+            widen = not settings.has_master_weights
+            return nnx.state(weights.Stored(settings.source, config).load(widen=widen))
         return nnx.state(Llama.random(config, settings.seed))
 
     @property
@@ -190,7 +191,7 @@ class Job:
         return self.engine.arrange(self.examples(step))
 
     def validate(self, params: Any) -> float:
-        """In float32 whatever the training precision, as the saved model runs."""
+        """With float32 products, as the saved model runs, on the weights that training sees."""
         engine, llama = self.engine, self.model(params)
         rows = min(engine.micro_batch_size, len(self.split.held_out)) * engine.devices
         held_out = self.split.held_out

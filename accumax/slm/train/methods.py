@@ -8,8 +8,8 @@ import jax
 import optax
 
 import accumax
-from accumax.slm.catalog import WEIGHTS, Role
-from accumax.slm.train.settings import Settings
+from accumax.slm.catalog import Role, is_multiplied, role_at
+from accumax.slm.train.settings import COMPACT, Settings
 
 _B1, _B2 = 0.9, 0.99
 
@@ -25,25 +25,19 @@ def schedule(settings: Settings) -> optax.Schedule:
     return lambda count: rate(count - settings.start_step)
 
 
-def _by_role(choose: Callable[[Role], Any]) -> Callable[[Any], Any]:
-    def role(path: Any) -> Role:
-        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        # An adapter stands under the name of its matrix, and so has that role.
-        return next(WEIGHTS[name].role for name in names if name in WEIGHTS)
-
-    return functools.partial(jax.tree.map_with_path, lambda path, _: choose(role(path)))
+def _by_path(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return functools.partial(jax.tree.map_with_path, lambda path, _: choose(path))
 
 
 def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
     rate, name = schedule(settings), settings.method
-    matrices = _by_role(lambda role: role in (Role.MATRIX, Role.TABLE))
-    decay: dict[str, Any] = {"weight_decay": settings.weight_decay, "mask": matrices}
+    decay: dict[str, Any] = {"weight_decay": settings.weight_decay, "mask": _by_path(is_multiplied)}
     stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
     muon: dict[str, Any] = {
         "weight_decay": settings.weight_decay,
         "adam_b2": _B2,
         "consistent_rms": 0.2,  # Sizes Muon's steps like Adam's, so that one rate serves both.
-        "muon_weight_dimension_numbers": _by_role({Role.MATRIX: stacked}.get),
+        "muon_weight_dimension_numbers": _by_path(lambda p: {Role.MATRIX: stacked}.get(role_at(p))),
     }
 
     def gated_adamw(**options: Any) -> optax.GradientTransformation:
@@ -57,6 +51,7 @@ def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
     tx = {
         "gated-adamw": gated_adamw,
         "adamw": lambda: accumax.accumulate(optax.adamw(rate, _B1, _B2, **decay), k),
+        "compact-adamw": lambda: accumax.compact(optax.adamw(rate, _B1, _B2, **decay), k),
         "gated-adam": lambda: accumax.gated_adam(rate, k, _B1, _B2),
         "adam": lambda: accumax.accumulate(optax.adam(rate, _B1, _B2), k),
         "gated-sgd": lambda: accumax.gated_sgd(rate, k, _B1),
@@ -67,4 +62,6 @@ def optimizer(settings: Settings, k: int) -> optax.GradientTransformation:
         "sum-of-squares": lambda: gated_adamw(second_moment="sum_of_squares"),
         "lazy": lazy,
     }[name]()
+    if settings.has_master_weights and name != COMPACT:  # That one brings its own.
+        tx = accumax.master_weights(tx)
     return accumax.chain(optax.clip_by_global_norm(settings.clip), tx) if settings.clip else tx

@@ -13,7 +13,7 @@ from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.train import machine
 from accumax.slm.train.engine import Engine, Workload, divide, total_bytes
-from accumax.slm.train.settings import Settings, format_bytes
+from accumax.slm.train.settings import COMPACT, Settings, format_bytes
 
 # What a process adds to its size while it trains: threads' scratch and checkpoint buffers.
 _HEADROOM = 120 * 10**6
@@ -43,7 +43,7 @@ def check_sizes(config: Config, settings: Settings) -> None:
             f"--lora {settings.lora} is more than the model's width of {config.hidden_size}. "
             "Lower it; 16 is usual."
         )
-    # Every method holds the weights and at least one more float32 for each, unless they are frozen.
+    # Every method holds at least 8 bytes for each weight, unless they are frozen.
     what = f"Training {parameters:,} parameters"
     _check((2 if settings.lora else 8) * parameters, machine.device_bytes(devices), what, remedy)
     # Even rematerialised, a pass keeps each layer's input.
@@ -116,7 +116,8 @@ def _fit(description: Description, workload: Workload, settings: Settings, budge
         if jax.default_backend() != "cpu":
             return candidate.step_bytes
         training = candidate.step_bytes * devices + _HEADROOM
-        afterwards = total_bytes((candidate.shapes[0], candidate.frozen_shapes)) * devices + around
+        afterwards = (4 * candidate.parameters + total_bytes(candidate.frozen_shapes)) * devices
+        afterwards += around
         peak = machine.peak_bytes()
         return max(
             machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak)
@@ -126,9 +127,9 @@ def _fit(description: Description, workload: Workload, settings: Settings, budge
         fit = accumax.largest_fit(needed, len(sizes), budget, can_remat=True)
     except accumax.DoesNotFit as error:
         enough = math.ceil((error.needed * 1.01 + _COLD_CACHE) / 1e7) / 100
+        method = "" if settings.lora or settings.method == COMPACT else f" or --method {COMPACT}"
         raise UserError(
             f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
-            f"fits in --max-memory {enough}GB. A shorter --context or "
-            "--method gated-sgd needs less."
+            f"fits in --max-memory {enough}GB. A shorter --context{method} needs less."
         ) from error
     return engine(fit.micro_batch_size, fit.remat)

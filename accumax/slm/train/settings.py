@@ -8,8 +8,9 @@ from typing import Any
 
 from accumax.slm.errors import UserError
 
+COMPACT = "compact-adamw"
 # Those that hold the window's mean gradient, and so can clip it and measure its noise.
-SEE_THE_MEAN = ("gated-adamw", "adamw", "gated-adam", "adam", "sgd", "muon")
+SEE_THE_MEAN = ("gated-adamw", "adamw", COMPACT, "gated-adam", "adam", "sgd", "muon")
 METHODS = (*SEE_THE_MEAN, "gated-sgd", "gated-muon", "mean-of-squares", "sum-of-squares", "lazy")
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -158,6 +159,11 @@ class Settings:
         """How many examples the first `step` updates take."""
         taken = self.start_example + (step - self.start_step) * self.batch_size
         return min(taken, self.examples or taken)
+
+    @property
+    def has_master_weights(self) -> bool:
+        """Whether the model is trained in bfloat16, with its other bits in the optimizer."""
+        return not self.lora and (self.precision == "bfloat16" or self.method == COMPACT)
 
     @property
     def peak_rate(self) -> float:

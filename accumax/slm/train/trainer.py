@@ -1,6 +1,7 @@
 """The training loop: starting a run, resuming it, and stopping it without loss."""
 
 import contextlib
+import dataclasses
 import math
 import re
 import signal
@@ -14,9 +15,10 @@ import jax
 from rich import progress
 from rich.console import Console
 
-from accumax.slm import adapters, lora, weights
+from accumax.slm import adapters, lora, storage, weights
 from accumax.slm.errors import Stopped, UserError
 from accumax.slm.train import board, checkpoints, machine, methods, plots, resuming
+from accumax.slm.train.engine import Engine
 from accumax.slm.train.folder import Record, RunFolder, claim, digests
 from accumax.slm.train.job import Job, describe
 from accumax.slm.train.report import Result, report
@@ -108,7 +110,7 @@ def _start(
             "its adapters fit only those. Restore them, or start a new run."
         )
     if done:
-        arrays = checkpoints.restore(folder.checkpoints, done, job.engine.shapes, job.engine.tx)
+        arrays = _restore(job.engine, folder, done)
         lost = "" if history else f" {folder.metrics} has no earlier losses."
         console.print(f"Resuming after step {done}.{lost}")
     else:
@@ -129,8 +131,16 @@ def _start(
     return arrays
 
 
+def _restore(engine: Engine, folder: RunFolder, step: int) -> tuple[Any, Any]:
+    settings, place = engine.settings, (folder.checkpoints, step)
+    if not (settings.has_master_weights and checkpoints.has_float32_weights(*place)):
+        return checkpoints.restore(*place, engine.shapes, engine.tx)
+    earlier = Engine(engine.workload, dataclasses.replace(settings, precision="float32"))
+    return engine.start(*checkpoints.restore(*place, earlier.shapes, earlier.tx))
+
+
 def _train(job: Job, folder: RunFolder, done: int, history: plots.History, console: Console) -> Any:
-    """Runs the updates after `done`, adds their lines to `history`, and returns the parameters."""
+    """Runs the updates after `done`, adds their lines to `history`, and returns the weights."""
     engine, settings = job.engine, job.settings
     rate, validate_every = jax.jit(methods.schedule(settings)), math.ceil(settings.steps / 10)
     params, state = _start(job, folder, done, history, console)
@@ -169,7 +179,7 @@ def _train(job: Job, folder: RunFolder, done: int, history: plots.History, conso
                 plots.plot_curves({settings.method: history}, folder.path / "curves.png")
                 message = f"Saved step {step}. Continue with: accumax train --resume {folder.path}"
                 raise Stopped(message, requests[0])
-    return params
+    return storage.whole_weights(params, state)
 
 
 def _save(folder: RunFolder, step: int, arrays: Any) -> None:
