@@ -13,12 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from accumax._xla.dither import GOLDEN, bits_of, from_bits, noise
 
 LOW_DTYPES = {32: jnp.uint16, 24: jnp.int8, 16: None}
-_SIGN = jnp.uint32(2**31)
+_SIGN = np.uint32(2**31)  # An array of JAX's would start its backend, ahead of `jax.distributed`.
 _REBIAS = (127 - 15) << 23  # Between the exponents of float32 and float16.
 
 
