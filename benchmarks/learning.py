@@ -4,6 +4,7 @@ It takes a text file, such as Tiny Shakespeare. The chats are pairs of its parag
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 import jax
@@ -71,8 +72,8 @@ def fine_tune(model, training, held_out, steps, size, name):
         llama, how = nnx.merge(graph, params), (Compute(dtype), batch.counted, batch.layout)
         return llama.token_losses(batch.inputs, batch.targets, *how).sum() / batch.counted.sum()
 
-    validate = jax.jit(lambda params: mean_loss(params, rows(held_out), "float32"))
-    before = validate(params)
+    validate = functools.partial(jax.jit(mean_loss, static_argnames="dtype"), dtype="float32")
+    before = validate(params, rows(held_out))
     if settings.has_master_weights:  # The model is stored in bfloat16, so this loses nothing.
         params = storage.narrowed(params)
     tx = (six_bytes if name == "6 bytes" else methods.optimizer)(settings, size)
@@ -83,7 +84,7 @@ def fine_tune(model, training, held_out, steps, size, name):
     )
     for start in range(0, steps * size, size):
         params, state, _ = step(params, state, rows(training[start : start + size]))
-    after = validate(storage.whole_weights(params, state))
+    after = validate(storage.whole_weights(params, state), rows(held_out))
     return float(before), float(after), accumax.step_memory(step)
 
 
