@@ -10,6 +10,7 @@ from flax import nnx
 
 from accumax.slm.catalog import Role, weights_of
 from accumax.slm.model import Adapter, Llama
+from accumax.slm.processes import on_host
 
 
 def attach(llama: Llama, rank: int, seed: int) -> None:
@@ -34,5 +35,5 @@ def digest(frozen: Any) -> str | None:
     """Of the frozen weights, which no checkpoint holds. `None` if there are none."""
     leaves, hasher = jax.tree.leaves(frozen), hashlib.sha256()
     for leaf in leaves:
-        hasher.update(np.asarray(leaf).ravel().view(np.uint8).data)
+        hasher.update(on_host(leaf).ravel().view(np.uint8).data)
     return hasher.hexdigest() if leaves else None

@@ -18,7 +18,7 @@ from jax import lax
 from accumax.slm.attention import attend, attend_to_cache
 from accumax.slm.catalog import WEIGHTS, Role, weights_of
 from accumax.slm.config import Config
-from accumax.slm.ops import keep, linear, rms_norm, rotate, scan_weights, swiglu
+from accumax.slm.ops import keep, linear, rms_norm, rotate, scan_weights, swiglu, whole
 from accumax.slm.output import cross_entropy, logits
 from accumax.slm.packing import PADDING, Layout
 
@@ -65,7 +65,7 @@ class Layers(nnx.Module):
 
     def _project(self, x: jax.Array, name: str, dtype: str, live: jax.Array | None) -> jax.Array:
         matrix, bias = f"{name}_proj", f"{name}_bias"
-        y = linear(x, self._weight(matrix), dtype, live)
+        y = linear(x, whole(self._weight(matrix), x.shape[-1]), dtype, live)
         if matrix in self.adapters:
             adapter = self.adapters[matrix]
             narrow = keep(linear(x, adapter.a.get_value()[0], dtype).astype(dtype))
@@ -130,7 +130,8 @@ class Llama(nnx.Module):
 
     @property
     def head(self) -> jax.Array:
-        return self.weight("embed_tokens" if self.lm_head is None else "lm_head")
+        name = "embed_tokens" if self.lm_head is None else "lm_head"
+        return whole(self.weight(name), self.config.hidden_size)
 
     def empty_cache(self, batch: int, positions: int) -> Cache:
         c = self.config
@@ -169,7 +170,8 @@ class Llama(nnx.Module):
             with jax.named_scope("mlp"):
                 return (layers.mlp(x, compute.dtype, live), cache), None
 
-        x = self.weight("embed_tokens")[tokens.ravel()].astype(jnp.float32)
+        table = whole(self.weight("embed_tokens"), config.hidden_size)
+        x = table[tokens.ravel()].astype(jnp.float32)
         (x, cache), _ = scan_weights(layer, (x, cache), stacked, 1, compute.remat)
         if cache is not None:
             cache = cache._replace(length=cache.length + t)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+DEVICES = "data"  # The one axis of a run's mesh.
 _KEPT = "kept"
 _ROW_STEPS = 8
 
@@ -36,6 +37,13 @@ def scan_weights(
     policy = None if remat else jax.checkpoint_policies.save_only_these_names(_KEPT)
     starts = np.minimum(np.arange(0, rows, size, dtype=np.int32), rows - size)
     return lax.scan(jax.checkpoint(step, prevent_cse=False, policy=policy), carry, starts)
+
+
+def whole(weight: jax.Array, columns: int) -> jax.Array:
+    """A weight with all its `columns`, which the devices of a `shard_map` may have divided."""
+    if weight.shape[-1] == columns:
+        return weight
+    return lax.all_gather(weight, DEVICES, axis=weight.ndim - 1, tiled=True)
 
 
 def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:

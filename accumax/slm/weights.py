@@ -5,7 +5,7 @@ import glob
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ _DTYPES = {"F64": jnp.float32, "F32": jnp.float32, "F16": jnp.float16, "BF16": j
 _TABLE, _HEAD = WEIGHTS["embed_tokens"].tensor, WEIGHTS["lm_head"].tensor
 # A merged model is made a shard at a time, so this bounds the memory that saving it takes.
 _MERGED_SHARD_BYTES = 200 * 10**6
+
+Put = Callable[[str, np.ndarray], jax.Array]
 
 
 def _files(model: str | Path) -> list[Path]:
@@ -126,15 +128,18 @@ class Stored:
         tensors = WEIGHTS[name].tensors(self.config)
         return jnp.result_type(*(_DTYPES[self._kinds[tensor][1]] for tensor in tensors))
 
-    def load(self, *, widen: bool = True) -> Llama:
-        """Reads the model one tensor at a time: as float32 if `widen`, or else as it is stored."""
+    def load(self, *, widen: bool = True, put: Put = lambda _, x: jax.device_put(x)) -> Llama:
+        """Reads the model one tensor at a time: as float32 if `widen`, or else as it is stored.
+
+        `put(name, weight)` sends a weight to its devices.
+        """
 
         def init(name: str, shape: tuple[int, ...]) -> jax.Array:
             weight = np.empty(shape, np.float32 if widen else self.dtype(name))
             slots = weight if WEIGHTS[name].in_layers else weight[None]
             for slot, tensor in zip(slots, WEIGHTS[name].tensors(self.config), strict=True):
                 slot[...] = self._read(tensor)
-            return jax.device_put(weight).block_until_ready()
+            return put(name, weight).block_until_ready()
 
         return Llama(self.config, init)
 

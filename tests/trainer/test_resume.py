@@ -19,7 +19,7 @@ from slm_support import TEXT, TINY, metrics, write
 
 from accumax.slm.commands.cli import run as run_command
 from accumax.slm.errors import UserError
-from accumax.slm.train import board, checkpoints, resuming
+from accumax.slm.train import board, checkpoints, placement, resuming
 from accumax.slm.train.folder import Record, RunFolder
 from accumax.slm.train.settings import Settings
 
@@ -197,8 +197,9 @@ def test_a_whole_checkpoint_is_never_called_damaged(error, message, stored, monk
         raise Exception("Encountered error while reading array") from error  # As Orbax does.
 
     monkeypatch.setattr(checkpoints, "_read", fail)
+    weight = jnp.zeros(1, device=placement.data_sharding(1))
     with pytest.raises(UserError, match=message) as caught:
-        checkpoints.restore(stored / "runs/finished/checkpoints", 4, [jnp.zeros(1)], None)
+        checkpoints.restore(stored / "runs/finished/checkpoints", 4, [weight], None)
     assert "remove" not in str(caught.value)
 
 

@@ -12,6 +12,7 @@ import jax
 import typer
 from typer import Argument, Option
 
+from accumax.slm.commands import cluster
 from accumax.slm.errors import Stopped, UserError, is_out_of_memory
 from accumax.slm.terminal import Console, visible
 from accumax.slm.train.settings import METHODS, Settings
@@ -142,23 +143,35 @@ def train(
     changed_data: Annotated[
         bool, Option("--changed-data", help="With --resume: go on though the data has changed.")
     ] = False,
+    coordinator: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="For several processes: a free port of process 0's host."),
+    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="How many train together.")] = None,
+    process_id: Annotated[int | None, Option(min=0, help="Which this is, from 0.")] = None,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Let JAX find those three, from Slurm or a TPU pod.")
+    ] = False,
 ) -> None:
     """Train a language model from scratch on bytes, or fine-tune one."""
+    cluster.join(coordinator, processes, process_id, distributed)
+    console = Console()
+    console.quiet = cluster.has_joined() and jax.process_index() > 0
     if resume:
         if out or dry_run:
             raise UserError("--resume goes on in the run's folder. Leave out --out and --dry-run.")
         from accumax.slm.train import trainer
 
-        trainer.resume(resume, Console(), changed_data, **_options(ctx))
+        trainer.resume(resume, console, changed_data, **_options(ctx))
         return
     settings = _settings(ctx)
     from accumax.slm.commands.dry_run import preview
     from accumax.slm.train import trainer
 
     if dry_run:
-        preview(settings, Console())
+        preview(settings, console)
     else:
-        trainer.train(settings, out, Console())
+        trainer.train(settings, out, console)
 
 
 @app.command()
@@ -270,15 +283,25 @@ def run(arguments: list[str]) -> int:
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     try:
         return app(arguments or ["--help"], prog_name="accumax", standalone_mode=False) or 0
-    except Stopped as stopped:
-        message, status = str(stopped), 128 + stopped.signal
-    except typer.TyperException as error:
-        message, status = f"error: {error.format_message()}", 2
-    except (UserError, OSError) as error:
-        message, status = f"error: {error}", 1
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not is_out_of_memory(error):
+    except Exception as error:
+        message, status = _explained(error)
+        message = visible(" ".join(message.splitlines()))
+        if cluster.has_joined() and not isinstance(error, Stopped):  # All stop together on that.
+            cluster.leave(error, message)
+        if not message:
             raise
-        message, status = "error: memory ran out. Free some, or train with --max-memory.", 1
-    print(visible(" ".join(message.splitlines())), file=sys.stderr)
+    print(message, file=sys.stderr)
     return status
+
+
+def _explained(error: Exception) -> tuple[str, int]:
+    """The line to print, which is empty for a fault of ours, and the exit status."""
+    if isinstance(error, Stopped):
+        return str(error), 128 + error.signal
+    if isinstance(error, typer.TyperException):
+        return f"error: {error.format_message()}", 2
+    if isinstance(error, UserError | OSError):
+        return f"error: {error}", 1
+    if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) and is_out_of_memory(error):
+        return "error: memory ran out. Free some, or train with --max-memory.", 1
+    return "", 1

@@ -14,9 +14,9 @@ from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.description import Description, is_adapter
 from accumax.slm.errors import UserError
 from accumax.slm.model import Llama
-from accumax.slm.train.engine import data_sharding
 from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.job import check_context, read_data
+from accumax.slm.train.placement import data_sharding
 from accumax.slm.train.settings import CHAT_CONTEXT
 
 

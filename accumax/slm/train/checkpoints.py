@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from flax import traverse_util
 
 import accumax
-from accumax.slm import storage
+from accumax.slm import processes, storage
 from accumax.slm.errors import UserError, causes, raise_if_the_machines
 from accumax.slm.train.settings import format_bytes
 
@@ -37,7 +37,11 @@ def _manager(folder: Path) -> ocp.CheckpointManager:
     the user's.
     """
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Failures are raised as well.
-    options = ocp.CheckpointManagerOptions(create=False, save_root_metadata=False)
+    own = jax.process_index()  # It acts alone, and must not wait for other processes.
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    options = ocp.CheckpointManagerOptions(
+        create=False, save_root_metadata=False, multiprocessing_options=alone
+    )
     return ocp.CheckpointManager(folder.absolute(), options=options)
 
 
@@ -60,13 +64,13 @@ def _checkpointer() -> ocp.Checkpointer:
 
 def _checksums(named: dict[str, Any]) -> np.ndarray:
     """In the order of the names. On a CPU, NumPy reads the arrays where they are."""
-    flat = (np.asarray(named[name]).reshape(-1) for name in sorted(named))
+    flat = (processes.on_host(named[name]).reshape(-1) for name in sorted(named))
     return np.array([zlib.crc32(x.view(np.uint8)) for x in flat], np.uint32)
 
 
 def _is_finite(array: Any) -> bool:
     # The extremes show any NaN or infinity, and need no second array.
-    values = np.asarray(array)
+    values = processes.on_host(array)
     if values.dtype == jnp.bfloat16:  # NumPy is slow on those, and warns of a NaN.
         values = values.reshape(-1)
         parts = (values[i : i + 2**20].astype(np.float32) for i in range(0, values.size, 2**20))
@@ -99,6 +103,8 @@ def save(folder: Path, step: int, tree: Any) -> None:
 
 def _remove_stale(folder: Path) -> None:
     """Older and half-written checkpoints."""
+    if not processes.leads():
+        return
     with _manager(folder) as manager, contextlib.suppress(OSError):
         for step in sorted(manager.all_steps())[:-1]:
             manager.delete(step)
@@ -117,7 +123,7 @@ def restore(folder: Path, step: int, shapes: Any, tx: optax.GradientTransformati
     """The parameters and the state of `tx`, as `shapes` describes the two."""
     path, named = folder / str(step), _named(shapes)
     with _failure_explained(path):
-        stored = _stored_shapes(path, next(iter(named.values())).sharding)
+        stored = _stored_shapes(path, next(iter(named.values())).sharding.update(spec=jax.P()))
         if _CHECKSUMS not in stored:
             return _upgraded(_read(path, stored), shapes, tx)
         arrays = _read(path, named)
@@ -135,7 +141,7 @@ def _upgraded(arrays: dict[str, Any], shapes: Any, tx: optax.GradientTransformat
     """From a checkpoint of format 1. With no checksums, only weights that cannot be show damage."""
     (params,) = _filled(shapes[:1], arrays)
     for name, weight in _named((params,)).items():
-        if not (np.asarray(weight).any() and _is_finite(weight)):
+        if not (processes.on_host(weight).any() and _is_finite(weight)):
             raise _Damage(f"{name} is not what was saved")
     stored = traverse_util.unflatten_dict(arrays, sep=".")["1"]
 

@@ -9,17 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 import accumax
-from accumax.slm import lora, packing, storage
+from accumax.slm import lora, packing, processes, storage
 from accumax.slm.catalog import is_multiplied
 from accumax.slm.config import Config
 from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
+from accumax.slm.ops import DEVICES
 from accumax.slm.packing import Batch, Lengths
-from accumax.slm.train import methods
+from accumax.slm.train import methods, placement
 from accumax.slm.train.settings import SEE_THE_MEAN, Settings
+
+# A mesh, and how it divides each array of a model.
+Places = tuple[Mesh, tuple[jax.P, ...]]
 
 
 class Workload(NamedTuple):
@@ -43,15 +47,34 @@ def summed_loss(llama: Llama, batch: Batch, compute: Compute) -> jax.Array:
     return losses.sum(where=batch.counted)
 
 
-def data_sharding(devices: int) -> NamedSharding:
-    mesh = jax.make_mesh((devices,), ("data",), (AxisType.Auto,), devices=jax.devices()[:devices])
-    return NamedSharding(mesh, PartitionSpec("data"))
+def summed_on_devices(llama: Llama, batch: Batch, compute: Compute, places: Places) -> jax.Array:
+    """Each device takes its own rows, and gathers a divided weight just where it uses it."""
+    mesh, specs = places
+    arrays, structure = jax.tree.flatten(llama)
+
+    def own_sum(arrays: Any, batch: Batch) -> jax.Array:
+        return summed_loss(jax.tree.unflatten(structure, arrays), batch, compute)[None]
+
+    rows = jax.P(DEVICES)
+    mapped = jax.shard_map(
+        own_sum, mesh=mesh, in_specs=(specs, rows), out_specs=rows, check_vma=False
+    )
+    return mapped(tuple(arrays), batch).sum()
+
+
+def places_of(llama: Llama, mesh: Mesh) -> Places:
+    return mesh, tuple(getattr(x.sharding, "spec", jax.P()) for x in jax.tree.leaves(llama))
 
 
 def divide(settings: Settings) -> tuple[int, int]:
     """How many devices a batch is divided over, and the examples on each."""
-    # `lazy` would need an all-reduce for every micro-batch.
-    devices = 1 if settings.method == "lazy" else min(jax.device_count(), settings.batch_size)
+    devices = jax.device_count()
+    if settings.method == "lazy":  # It would need an all-reduce for every micro-batch.
+        if processes.several():
+            raise UserError("--method lazy runs on one device. Use gated-adamw, or one process.")
+        devices = 1
+    elif not processes.several():  # No process can stand aside, so there a device may get padding.
+        devices = min(devices, settings.batch_size)
     return devices, math.ceil(settings.batch_size / devices)
 
 
@@ -80,16 +103,27 @@ class Engine:
             mean, longest = workload.lengths
             self.widths = packing.row_widths(self.micro_batch_size * mean, longest)
         self.tx = methods.optimizer(settings, self.k)
-        self.sharding = data_sharding(self.devices)
-        self.replicated = self.sharding.update(spec=PartitionSpec())
+        self.sharding = placement.data_sharding(self.devices)
+        self.is_accelerated = self.sharding.mesh.devices.flat[0].platform != "cpu"
+        self.shards_weights = settings.shard_weights and self.devices > 1
 
         self.graph, params, frozen = lora.split(nnx.eval_shape(self._blank_model))
         params = jax.eval_shape(self._as_held, params)
-        self.shapes, self.frozen_shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.replicated),
-            ((params, jax.eval_shape(self.tx.init, params)), frozen),
+        place = functools.partial(placement.placed, mesh=self.sharding.mesh)
+        self.frozen_shapes = place(frozen, divides=self._divides)
+        self.shapes = (
+            place(params, divides=lambda path: not settings.lora and self._divides(path)),
+            place(jax.eval_shape(self.tx.init, params), divides=lambda _: True),
         )
         self.measures_noise = settings.method in SEE_THE_MEAN and self.k * self.devices > 1
+
+    def _divides(self, path: Any) -> bool:
+        return self.shards_weights and is_multiplied(path)
+
+    @property
+    def blank(self) -> Llama:
+        """The model, with shapes and their shardings in place of arrays."""
+        return nnx.merge(self.graph, self.shapes[0], self.frozen_shapes)
 
     def _blank_model(self) -> Llama:
         config, _, dtypes = self.workload
@@ -116,17 +150,18 @@ class Engine:
         compute = Compute(settings.precision, settings.remat or is_long)
 
         def loss(params: Any, batch: Batch, frozen: Any) -> jax.Array:
-            if self.devices > 1:  # A custom derivative must give each input's own type back.
-                frozen = jax.lax.pcast(frozen, "data", to="varying")
             llama = nnx.merge(self.graph, params, frozen)
-            return summed_loss(llama, batch, compute) / batch.counted.sum()
+            if not self.shards_weights:
+                return summed_loss(llama, batch, compute) / batch.counted.sum()
+            places = places_of(self.blank, self.sharding.mesh)
+            return summed_on_devices(llama, batch, compute, places) / batch.counted.sum()
 
         train = accumax.make_step(
             loss,
             self.tx,
             weight_fn=None if settings.method == "lazy" else lambda batch: batch.counted.sum(),
-            micro_batch_size=1 if self.packs else self.micro_batch_size,
-            axis_name="data" if self.devices > 1 else None,
+            micro_batch_size=self.devices * (1 if self.packs else self.micro_batch_size),
+            axis_name=DEVICES if self.devices > 1 and not self.shards_weights else None,
             measure_noise=self.measures_noise,
         )
 
@@ -138,28 +173,35 @@ class Engine:
 
             return train(params, state, batch, jax.tree.map_with_path(seen, frozen))
 
-        shardings = self.replicated, self.replicated, self.sharding, self.replicated
-        if self.devices > 1:
-            specs = tuple(sharding.spec for sharding in shardings)
-            step = jax.shard_map(
-                step, mesh=self.sharding.mesh, in_specs=specs, out_specs=self.replicated.spec
-            )
-        jitted = jax.jit(
-            step, donate_argnums=(0, 1), in_shardings=shardings, out_shardings=self.replicated
+        results = *placement.shardings_of(self.shapes), self.sharding.update(spec=jax.P())
+        jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=results)
+        ids, marks = (
+            jax.ShapeDtypeStruct((self.rows, width), dtype, sharding=self.sharding)
+            for dtype in (np.int32, bool)
         )
-        ids, marks = (jax.ShapeDtypeStruct((self.rows, width), t) for t in (np.int32, bool))
         batch = Batch(ids, ids, marks, packing.Layout(ids, ids) if self.packs else None)
         # The optimizer has products too, in Muon, which a GPU would otherwise run in TF32.
         with jax.default_matmul_precision("highest" if compute.dtype == "float32" else None):
             return jitted.lower(*self.shapes, batch, self.frozen_shapes).compile()
 
+    @property
+    def rows_to_read(self) -> range:
+        """Of a batch's `rows`, this process's share. Packing must see all of them."""
+        return range(self.rows) if self.packs else placement.own_rows(self.sharding, self.rows)
+
     def arrange(self, examples: Batch) -> Batch:
-        """The batch that `update` takes, from `rows` examples that stand one in each row."""
+        """The batch that `update` takes, from the `rows_to_read`, with an example in each."""
         if not self.packs:
-            return examples
+            send, shape = jax.make_array_from_process_local_data, (self.rows, self.widths[0])
+            return jax.tree.map(lambda x: send(self.sharding, x, shape), examples)
+        packed = packing.pack(examples, self.widths)
         # Packing fills the first rows, so they are dealt out to the devices in turn.
         dealt = np.arange(self.rows).reshape(-1, self.devices).T.ravel()
-        return jax.tree.map(lambda x: x[dealt], packing.pack(examples, self.widths))
+        return jax.tree.map(lambda x: placement.put(x[dealt], self.sharding), packed)
+
+    def tokens(self, weight: float) -> int:
+        """Those that an update has counted, by its metric. `lazy` weighs whole examples."""
+        return round(weight) * (self.settings.context if self.settings.method == "lazy" else 1)
 
     def update(self, params: Any, state: Any, batch: Batch, frozen: Any) -> tuple[Any, Any, Any]:
         """The new parameters and state, in the old ones' memory, and the metrics."""
@@ -179,7 +221,7 @@ class Engine:
             state = state if plain is None else storage.holding(state, plain)
             return accumax.from_float32(weights, params, state)
 
-        weights = jax.device_put(weights, self.replicated)
+        weights = jax.tree.map(placement.put, weights, placement.shardings_of(self.shapes[0]))
         return storage.in_place(start, self.shapes, weights, plain)
 
     @property

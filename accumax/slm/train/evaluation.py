@@ -11,14 +11,17 @@ from accumax.slm import packing
 from accumax.slm.data.corpus import Corpus
 from accumax.slm.model import Compute, Llama
 from accumax.slm.packing import Batch
-from accumax.slm.train.engine import summed_loss
+from accumax.slm.train import placement
+from accumax.slm.train.engine import Places, places_of, summed_on_devices
 
 _PACKED_AT_ONCE, _ROW = 32, 512
 
 
-@jax.jit(static_argnums=0)
-def _summed_loss(graph: nnx.GraphDef[Llama], params: Any, batch: Batch) -> jax.Array:
-    return summed_loss(nnx.merge(graph, params), batch, Compute())
+@jax.jit(static_argnums=(0, 1))
+def _summed_loss(
+    graph: nnx.GraphDef[Llama], places: Places, params: Any, batch: Batch
+) -> jax.Array:
+    return summed_on_devices(nnx.merge(graph, params), batch, Compute(), places)
 
 
 def evaluate(
@@ -28,14 +31,15 @@ def evaluate(
 
     Text is taken `rows` windows at a time, and conversations a packed row for each device.
     """
-    graph, params = nnx.split(llama)
+    (graph, params), places = nnx.split(llama), places_of(llama, sharding.mesh)
     if corpus.conversations:
         batches = _packed(corpus, indices, sharding.num_devices)
     else:
         batches = _groups(corpus, indices, rows)
     total, tokens = 0.0, 0
     for batch in batches:
-        total += float(_summed_loss(graph, params, jax.device_put(batch, sharding)))
+        sent = jax.tree.map(lambda x: placement.put(x, sharding), batch)
+        total += float(_summed_loss(graph, places, params, sent))
         tokens += int(batch.counted.sum())
     return total / tokens, tokens
 

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from rich.console import Console
 
-from accumax.slm import lora, weights
+from accumax.slm import lora, processes, weights
 from accumax.slm.catalog import weights_of
 from accumax.slm.config import Config
 from accumax.slm.data.byte_tokenizer import BYTE_VOCABULARY, byte_tokenizer_files
@@ -23,7 +25,7 @@ from accumax.slm.description import Description
 from accumax.slm.errors import UserError
 from accumax.slm.model import Llama
 from accumax.slm.packing import Batch
-from accumax.slm.train import machine
+from accumax.slm.train import machine, placement
 from accumax.slm.train.engine import Engine, Workload
 from accumax.slm.train.evaluation import evaluate
 from accumax.slm.train.planning import check_sizes, plan
@@ -96,6 +98,12 @@ def check_context(context: int, config: Config) -> None:
         )
 
 
+def _check_shared(what: str, value: Any) -> None:
+    digests = processes.of_all(zlib.crc32(ascii(value).encode()))
+    if others := [i for i, digest in enumerate(digests) if digest != digests[0]]:
+        raise UserError(f"Processes 0 and {others[0]} differ in their {what}. Give all the same.")
+
+
 def _workload(config: Config, settings: Settings, corpus: Corpus) -> Workload:
     dtypes = None
     if settings.lora and settings.source:
@@ -126,10 +134,15 @@ class Job:
         `earlier` are the settings that a run had before it was resumed.
         """
         check_context(settings.context, description.config)
+        # The same files may have other paths on another machine.
+        _check_shared(
+            "options", dataclasses.replace(settings, files=(), validation=(), source=None)
+        )
         check_sizes(description.config, settings)
         sources = _sources(settings)
         contexts = settings.context, settings.chat_context
         with read_data(sources, description, *contexts, scratch, console) as corpora:
+            _check_shared("data or model", [description.config, *(c.token_digest for c in corpora)])
             corpus = corpora[0]
             if settings.validation:
                 split = Split.beside(*corpora)
@@ -161,8 +174,7 @@ class Job:
         if settings.lora:
             return self._adapted[0]
         if settings.source:
-            widen = not settings.has_master_weights
-            return nnx.state(weights.Stored(settings.source, config).load(widen=widen))
+            return nnx.state(self._load(widen=not settings.has_master_weights))
         return nnx.state(Llama.random(config, settings.seed))
 
     @property
@@ -173,19 +185,28 @@ class Job:
     @functools.cached_property
     def _adapted(self) -> tuple[Any, Any]:
         settings = self.settings
-        assert settings.source and settings.lora
-        llama = weights.Stored(settings.source, self.description.config).load(widen=False)
+        assert settings.lora
+        llama = self._load(widen=False)
         lora.attach(llama, settings.lora, settings.seed)
-        return jax.device_put(lora.split(llama)[1:], self.engine.replicated)
+        return lora.split(llama)[1:]
+
+    def _load(self, *, widen: bool) -> Llama:
+        def put(name: str, weight: np.ndarray) -> jax.Array:
+            return placement.put(weight, self.engine.blank.weight(name).sharding)
+
+        stored = weights.Stored(str(self.settings.source), self.description.config)
+        return stored.load(widen=widen, put=put)
 
     def model(self, params: Any) -> Llama:
         return nnx.merge(self.engine.graph, params, self.frozen)
 
     def examples(self, step: int) -> Batch:
-        """Those of the update after `step`, one in each row."""
+        """Those of the update after `step` that this process reads, one in each row."""
         start, stop = self.settings.position(step), self.settings.position(step + 1)
-        indices = self.split.indices(start, stop, self.settings.seed)
-        return self.corpus.batch(indices, self.engine.rows)
+        rows = self.engine.rows_to_read
+        places = range(start, stop)[rows.start : rows.stop]
+        indices = self.split.indices(places.start, places.stop, self.settings.seed)
+        return self.corpus.batch(indices, len(rows))
 
     def batch(self, step: int) -> Batch:
         return self.engine.arrange(self.examples(step))
@@ -206,7 +227,9 @@ class Job:
         epochs = settings.position(settings.steps) / self.split.training
         lines = [
             f"Model    {settings.source or 'from scratch'}, {self._describe_parameters()}, "
-            f"{settings.precision} products{', rematerialised' if settings.remat else ''}",
+            f"{settings.precision} products{', rematerialised' if settings.remat else ''}"
+            + ", divided over the devices"
+            * engine.shards_weights,
             f"Data     {corpus.tokens:,} tokens: {self.split.training:,} examples to train on "
             f"({epochs:,.2f} epochs in {settings.steps:,} steps), {len(self.split.held_out):,} "
             + ("to validate on" if settings.validation else "held out"),

@@ -12,11 +12,13 @@ from pathlib import Path
 import jax
 import psutil
 
+from accumax.slm import processes
+
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def faster_precision(width: int) -> str:
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     if device.platform == "cpu":
         flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
         native = "avx512_bf16" in flags or "amx_bf16" in flags
@@ -26,6 +28,7 @@ def faster_precision(width: int) -> str:
         native = device.platform == "tpu" or _has_bfloat16(
             getattr(device, "compute_capability", "")
         )
+    native = all(processes.of_all(native))
     return "bfloat16" if native else "float32"
 
 
@@ -58,7 +61,20 @@ def _limit_files() -> Iterator[Path]:
 
 def device_bytes(devices: int) -> int:
     """The most memory that each of `devices` could have. Those of a CPU share the host's."""
-    return (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes() // devices
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return min(processes.of_all(limit or host_bytes() // own_devices(devices)))
+
+
+def own_devices(devices: int) -> int:
+    """How many of a run's `devices` this process has."""
+    return min(devices, jax.local_device_count())
+
+
+def host() -> jax.Device | None:
+    """This process's CPU, unless JAX was told to leave that out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
 
 
 def release_memory() -> None:

@@ -8,11 +8,12 @@ import math
 import jax
 
 import accumax
+from accumax.slm import processes
 from accumax.slm.config import Config
 from accumax.slm.description import Description
 from accumax.slm.errors import UserError
-from accumax.slm.train import machine
-from accumax.slm.train.engine import Engine, Workload, divide, total_bytes
+from accumax.slm.train import machine, placement
+from accumax.slm.train.engine import Engine, Workload, divide
 from accumax.slm.train.settings import COMPACT, Settings, format_bytes
 
 # What a process adds to its size while it trains: threads' scratch and checkpoint buffers.
@@ -45,7 +46,12 @@ def check_sizes(config: Config, settings: Settings) -> None:
         )
     # Every method holds at least 8 bytes for each weight, unless they are frozen.
     what = f"Training {parameters:,} parameters"
-    _check((2 if settings.lora else 8) * parameters, machine.device_bytes(devices), what, remedy)
+    _check(
+        (2 if settings.lora else 8) * parameters,
+        devices * machine.device_bytes(devices),
+        what,
+        remedy,
+    )
     # Even rematerialised, a pass keeps each layer's input.
     tokens = (settings.micro_batch_size or 1) * settings.context
     kept = 2 * tokens * config.hidden_size * config.num_hidden_layers
@@ -68,14 +74,40 @@ def plan(description: Description, workload: Workload, settings: Settings) -> En
         precision = machine.faster_precision(config.hidden_size)
         settings = dataclasses.replace(settings, precision=precision)
     devices, share = divide(settings)
+    available = machine.device_bytes(devices)
     if settings.micro_batch_size is None and settings.max_memory is not None:
-        engine = _fit(description, workload, settings, settings.max_memory)
+        engine = _within_budget(description, workload, settings, settings.max_memory)
     else:
         size = settings.micro_batch_size or _default_micro_batch(workload, settings, share)
-        engine = Engine(workload, dataclasses.replace(settings, micro_batch_size=size))
+        for choice in _divisions(dataclasses.replace(settings, micro_batch_size=size)):
+            if (engine := Engine(workload, choice)).step_bytes <= available:
+                break
     remedy = "Lower --context or --micro-batch-size, or let --max-memory choose the step."
-    _check(engine.step_bytes, machine.device_bytes(devices), "A step", remedy)
+    _check(engine.step_bytes, available, "A step", remedy)
     return engine
+
+
+def _divisions(settings: Settings) -> list[Settings]:
+    """Dividing the weights comes last, since they then cross the devices in every micro-batch."""
+    can_divide = divide(settings)[0] > 1 and not settings.shard_weights
+    return [settings] + [dataclasses.replace(settings, shard_weights=True)] * can_divide
+
+
+def _within_budget(
+    description: Description, workload: Workload, settings: Settings, budget: int
+) -> Engine:
+    least = []
+    for choice in _divisions(settings):
+        try:
+            return _fit(description, workload, choice, budget)
+        except accumax.DoesNotFit as error:
+            least.append(error.needed)
+    enough = math.ceil((min(least) * 1.01 + _COLD_CACHE) / 1e7) / 100
+    method = "" if settings.lora or settings.method == COMPACT else f" or --method {COMPACT}"
+    raise UserError(
+        f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
+        f"fits in --max-memory {enough}GB. A shorter --context{method} needs less."
+    )
 
 
 def _default_micro_batch(workload: Workload, settings: Settings, share: int) -> int:
@@ -115,21 +147,15 @@ def _fit(description: Description, workload: Workload, settings: Settings, budge
             )
         if jax.default_backend() != "cpu":
             return candidate.step_bytes
-        training = candidate.step_bytes * devices + _HEADROOM
-        afterwards = (4 * candidate.parameters + total_bytes(candidate.frozen_shapes)) * devices
-        afterwards += around
+        own = machine.own_devices(devices)
+        training = candidate.step_bytes * own + _HEADROOM
+        frozen = placement.bytes_on_a_device(candidate.frozen_shapes)
+        afterwards = (4 * candidate.parameters + frozen) * own + around
         peak = machine.peak_bytes()
-        return max(
+        size = max(
             machine.resident_bytes() + max(training, afterwards), peak * (peak > earlier_peak)
         )
+        return max(processes.of_all(size))  # All must choose the same step.
 
-    try:
-        fit = accumax.largest_fit(needed, len(sizes), budget, can_remat=True)
-    except accumax.DoesNotFit as error:
-        enough = math.ceil((error.needed * 1.01 + _COLD_CACHE) / 1e7) / 100
-        method = "" if settings.lora or settings.method == COMPACT else f" or --method {COMPACT}"
-        raise UserError(
-            f"Nothing fits in {format_bytes(budget)}. The smallest micro-batch, rematerialised, "
-            f"fits in --max-memory {enough}GB. A shorter --context{method} needs less."
-        ) from error
+    fit = accumax.largest_fit(needed, len(sizes), budget, can_remat=True)
     return engine(fit.micro_batch_size, fit.remat)

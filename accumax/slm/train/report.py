@@ -4,15 +4,15 @@ import dataclasses
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.console import Console
 
 import accumax
-from accumax.slm import sampling
+from accumax.slm import processes, sampling
 from accumax.slm.data.tokenizer import Tokenizer
 from accumax.slm.errors import UserError
+from accumax.slm.model import Llama
 from accumax.slm.train import plots
 from accumax.slm.train.job import Job
 
@@ -40,7 +40,7 @@ class Result:
         return float(accumax.noise_scale(*(np.array([m[name] for m in late]) for name in _NOISE)))
 
 
-def report(job: Job, params: Any, result: Result, console: Console) -> None:
+def report(job: Job, llama: Llama, result: Result, console: Console) -> None:
     steps, losses = plots.validation_points(result.history)
     first = f"{losses[0]:.4f} at step {steps[0]}, " if len(steps) > 1 else ""
     if losses:
@@ -59,18 +59,20 @@ def report(job: Job, params: Any, result: Result, console: Console) -> None:
         hidden = "too large to measure at this batch, so a larger one is worth having"
         console.print(f"Gradient noise scale: {found if math.isfinite(noise) else hidden}.")
 
+    if processes.several():  # The model may not fit on the leader's devices.
+        return
     try:
-        console.print(f"\nSample:\n{_sample(job, params)}")
+        console.print(f"\nSample:\n{_sample(job, llama)}")
     except UserError as error:  # The run is saved, and has not failed for lack of a sample.
         console.print(f"\nThere is no sample: {error}")
 
 
-def _sample(job: Job, params: Any) -> str:
+def _sample(job: Job, llama: Llama) -> str:
     tokenizer, settings, split = Tokenizer(job.description), job.settings, job.split
     chat = job.corpus.conversations > 0 and settings.context >= 64 and tokenizer.has_template
     opening = split.validation.batch(split.held_out, 1).inputs[0, : min(8, settings.context // 4)]
     opening = opening[len(tokenizer.start) * np.array_equal(opening[:1], tokenizer.start[:1]) :]
     prompt = "Who are you?" if chat else tokenizer.decode(opening)
-    llama, count = job.model(params), 60 if settings.source else 300
+    count = 60 if settings.source else 300
     text = sampling.complete(llama, tokenizer, prompt, chat=chat, max_tokens=count)
     return prompt + "\n" * chat + text

@@ -55,7 +55,7 @@ def changed(folder: RunFolder, record: Record, done: int, changes: dict[str, Any
     if settings.source and Path(settings.source).is_absolute():
         places["source"] = folder.locate(settings.source)
     if "max_memory" in changes:
-        places |= {"micro_batch_size": None, "remat": False}
+        places |= {"micro_batch_size": None, "remat": False, "shard_weights": False}
     elif "micro_batch_size" in changes:
         places["max_memory"] = None
     if done < settings.start_step:  # The checkpoint from which it was made longer is gone too.

@@ -57,6 +57,7 @@ class Settings:
     tensorboard: bool = False
 
     # No option sets these.
+    shard_weights: bool = False  # Whether the devices divide the weights, to make them fit.
     chat_context: int | None = None  # Where conversations are cut, if not at `context`.
     examples: int | None = None  # How many the whole run takes, if `epochs` says so.
     start_step: int = 0  # The updates that the run had had when it was last made longer,

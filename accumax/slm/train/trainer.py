@@ -1,23 +1,18 @@
-"""The training loop: starting a run, resuming it, and stopping it without loss."""
+"""A run from end to end: starting or resuming it, and writing what it has learnt."""
 
 import contextlib
 import dataclasses
-import math
 import re
-import signal
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-from rich import progress
 from rich.console import Console
 
-from accumax.slm import adapters, lora, storage, weights
-from accumax.slm.errors import Stopped, UserError
-from accumax.slm.train import board, checkpoints, machine, methods, plots, resuming
+from accumax.slm import adapters, lora, processes, storage, weights
+from accumax.slm.errors import UserError
+from accumax.slm.model import Llama
+from accumax.slm.train import checkpoints, loop, machine, plots, resuming
 from accumax.slm.train.engine import Engine
 from accumax.slm.train.folder import Record, RunFolder, claim, digests
 from accumax.slm.train.job import Job, describe
@@ -28,14 +23,27 @@ from accumax.slm.train.settings import Settings
 def train(settings: Settings, out: Path | None, console: Console) -> Result:
     """Starts a run in `out`, or else in a new folder under `runs/`."""
     record = Record(settings.with_absolute_paths())
+    if not processes.leads():
+        folder = _shared(RunFolder(Path(processes.of_the_leader(""))))
+        return _run(folder, record, record.settings, console)
     with claim(out, settings.method) as path, (folder := RunFolder(path)).lock():
         try:
             folder.write_record(record)
+            processes.of_the_leader(str(path.absolute()))
             return _run(folder, record, record.settings, console)
         except BaseException:
             if not folder.metrics.exists():  # Let the mended command use the folder.
                 folder.discard()
             raise
+
+
+def _shared(folder: RunFolder) -> RunFolder:
+    if not folder.path.is_dir():
+        raise UserError(
+            f"Process {jax.process_index()} cannot see {folder.path}. Each process writes its part "
+            "of a checkpoint, so choose an --out on a file system that all of them share."
+        )
+    return folder
 
 
 def resume(
@@ -44,7 +52,7 @@ def resume(
     """Goes on with a run, or makes it longer. Returns `None` if there is nothing left to do."""
     folder, changes = RunFolder(path), resuming.check_changes(options)
     folder.read_record()  # Before the lock leaves its file in what may be no run.
-    with folder.lock():
+    with folder.lock() if processes.leads() else contextlib.nullcontext():
         record, done = folder.read_record(), checkpoints.latest_step(folder.checkpoints)
         changes = resuming.differing(record.settings, changes)
         if folder.model.exists():
@@ -78,24 +86,34 @@ def _run(
         note = resuming.check_data(folder, record, job, changed_data) if record.tokens else None
         console.print("\n".join(filter(None, [job.summary(), f"Folder   {folder.path}", note])))
         try:
-            params = _train(job, folder, done, history, console)
-            plots.plot_curves({settings.method: history}, folder.path / "curves.png")
-            description = description.stopping_at(job.corpus.stops)
-            if settings.lora:  # First, since model/ is what marks the run as finished.
-                adapters.save(job.model(params), str(settings.source), description, folder.adapter)
-            weights.save_model(job.model(params), description, folder.model)
+            arrays = _start(job, folder, done, history, console)
+            arrays = loop.run_updates(job, folder, done, arrays, history, console)
+            llama = processes.with_the_leader(job.model(storage.whole_weights(*arrays)))
+            del arrays
+            loop.plot(job, folder, history)
+            if processes.leads():
+                _export(job, llama, folder)
         except OSError as error:
             is_full = re.search("space|room|quota|too large", str(error))
+            remedy = "Free some space" if is_full else "Put that right"
             raise UserError(
                 f"Writing to {folder.path} failed: {error.strerror or error}. "
-                f"{_last_good(folder)} {'Free some space' if is_full else 'Put that right'}, then: "
+                f"{loop.last_good(folder)} {remedy}, then: "
                 f"accumax train --resume {folder.path}"
             ) from error
         result = Result(folder.path, history, job.engine.state_bytes, job.engine.step_bytes)
         if not console.quiet:
             machine.release_memory()
-            report(job, params, result, console)
+            report(job, llama, result, console)
+        processes.meet("exported")  # On its way out, a process waits only minutes for the others.
         return result
+
+
+def _export(job: Job, llama: Llama, folder: RunFolder) -> None:
+    description = job.description.stopping_at(job.corpus.stops)
+    if job.settings.lora:  # First, since model/ is what marks the run as finished.
+        adapters.save(llama, str(job.settings.source), description, folder.adapter)
+    weights.save_model(llama, description, folder.model)
 
 
 def _start(
@@ -117,6 +135,9 @@ def _start(
         arrays = job.engine.start(job.first_params())
     machine.release_memory()
 
+    processes.meet("loaded")  # All have read the folder before the leader changes it.
+    if not processes.leads():
+        return arrays
     if not before.tokens:
         job.description.write(folder.path / "base")
     for result in filter(Path.exists, (folder.model, folder.adapter)):
@@ -137,101 +158,3 @@ def _restore(engine: Engine, folder: RunFolder, step: int) -> tuple[Any, Any]:
         return checkpoints.restore(*place, engine.shapes, engine.tx)
     earlier = Engine(engine.workload, dataclasses.replace(settings, precision="float32"))
     return engine.start(*checkpoints.restore(*place, earlier.shapes, earlier.tx))
-
-
-def _train(job: Job, folder: RunFolder, done: int, history: plots.History, console: Console) -> Any:
-    """Runs the updates after `done`, adds their lines to `history`, and returns the weights."""
-    engine, settings = job.engine, job.settings
-    rate, validate_every = jax.jit(methods.schedule(settings)), math.ceil(settings.steps / 10)
-    params, state = _start(job, folder, done, history, console)
-    first = {} if done else {"initial_val_loss": job.validate(params)}
-
-    scalars = board.scalars(folder.tensorboard if settings.tensorboard else None, history)
-    with _stop_requests() as requests, _progress_bar(console) as bar, scalars as show:
-        task = bar.add_task("", total=settings.steps, completed=done)
-        batch = job.batch(done)
-        for step in range(done + 1, settings.steps + 1):
-            started, tokens = time.perf_counter(), int(batch.counted.sum())
-            params, state, metrics = engine.update(params, state, batch, job.frozen)
-            batch = job.batch(step)  # While the step runs.
-            line: dict[str, Any] = {"step": step} | {k: float(x) for k, x in metrics.items()}
-            speed = tokens / (time.perf_counter() - started)
-            line |= {"weight": tokens, "learning_rate": float(rate(step - 1))}
-            line |= {"tokens_per_second": speed} | (first if step == 1 else {})
-            last = step == settings.steps
-            if last or step % validate_every == 0:
-                line["val_loss"] = job.validate(params)
-            stopping = bool(requests)
-            saving = last or stopping or step % settings.checkpoint_every == 0
-            if not all(map(math.isfinite, line.values())):
-                raise _diverged(folder, step)
-
-            folder.log(line)
-            history.append(line)
-            show(line)
-            if saving:  # Before printing, which fails once the terminal is closed.
-                _save(folder, step, (params, state))
-            status = f"loss {line['loss']:.3f}, {speed:,.0f} tokens/s"
-            bar.update(task, completed=step, description=status)
-            if "val_loss" in line:
-                console.print(f"Step {step}: {status}, validation loss {line['val_loss']:.4f}")
-            if stopping and not last:
-                plots.plot_curves({settings.method: history}, folder.path / "curves.png")
-                message = f"Saved step {step}. Continue with: accumax train --resume {folder.path}"
-                raise Stopped(message, requests[0])
-    return storage.whole_weights(params, state)
-
-
-def _save(folder: RunFolder, step: int, arrays: Any) -> None:
-    folder.sync()
-    try:
-        checkpoints.save(folder.checkpoints, step, arrays)
-    except checkpoints.NotFinite:
-        raise _diverged(folder, step) from None
-    machine.release_memory()
-
-
-def _diverged(folder: RunFolder, step: int) -> UserError:
-    return UserError(
-        f"The loss or the weights became non-finite at step {step}. "
-        f"{_last_good(folder)} Start again with a lower --learning-rate."
-    )
-
-
-def _last_good(folder: RunFolder) -> str:
-    step = checkpoints.latest_step(folder.checkpoints)
-    return f"The last good checkpoint is of step {step}." if step else "There is no checkpoint yet."
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collects Ctrl-C, SIGTERM and a closed terminal, so that the step in flight can be saved."""
-    requests: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup's.
-        numbers.append(signal.SIGHUP)
-    previous = {
-        number: signal.signal(number, lambda number, _: requests.append(number))
-        for number in numbers
-        if is_main
-    }
-    try:
-        yield requests
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _progress_bar(console: Console) -> progress.Progress:
-    return progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description},"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=console,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-        disable=console.is_jupyter or console.quiet,
-    )
