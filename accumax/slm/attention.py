@@ -31,7 +31,17 @@ def attend_to_cache(q: jax.Array, k: jax.Array, v: jax.Array, past: jax.Array) -
     return product(_MIX, jax.nn.softmax(scores), v, q.dtype).reshape(q.shape)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+def attend_fused(q: jax.Array, k: jax.Array, v: jax.Array, implementation: Any) -> jax.Array:
+    """What `attend` gives without segments, by JAX's own attention."""
+    b, heads, t, g, h = q.shape
+    q, k, v = (x.swapaxes(1, 2).reshape(b, t, -1, h) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
+    return out.reshape(b, t, heads, g, h).swapaxes(1, 2)
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, is_accelerated: bool
+) -> jax.Array:
     """Attention of `[b, k, t, g, h]` on `[b, k, t, h]`, within the `segments` of a `Layout`.
 
     As in FlashAttention, a block of queries meets a block of keys at a time. The scores then stay
@@ -39,7 +49,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None)
     memory for the backward pass grows with t, not t².
     """
     b, heads, t, _, h = q.shape
-    count = -(-t // _block_size(t))
+    count = -(-t // _block_size(t, is_accelerated))
     size = -(-t // count)
 
     def blocks(x: jax.Array, axis: int, fill: int = 0) -> jax.Array:
@@ -54,7 +64,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None)
     return jnp.moveaxis(out, 0, 2).reshape(b, heads, count * size, -1, h)[:, :, :t]
 
 
-def _block_size(t: int) -> int:
+def _block_size(t: int, is_accelerated: bool) -> int:
+    if is_accelerated:  # There the host launches kernels for each pair of blocks, so few are best.
+        return 1024
     return 128 if t <= 512 else 256
 
 

@@ -7,7 +7,7 @@ head's channels, v vocabulary.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from accumax.slm.attention import attend, attend_to_cache
+from accumax.slm.attention import attend, attend_fused, attend_to_cache
 from accumax.slm.catalog import WEIGHTS, Role, weights_of
 from accumax.slm.config import Config
 from accumax.slm.ops import keep, linear, rms_norm, rotate, scan_weights, swiglu, whole
@@ -27,10 +27,19 @@ Init = Callable[[str, tuple[int, ...]], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    """How a pass runs: the dtype of the products' inputs, and whether layers are rematerialised."""
+    """How a pass runs.
+
+    Attributes:
+        dtype: Of the products' inputs.
+        remat: Whether layers are rematerialised.
+        is_accelerated: Whether to work in the large pieces that suit an accelerator.
+        attention: The `implementation` of JAX's attention to use on rows that are not packed.
+    """
 
     dtype: str = "float32"
     remat: bool = False
+    is_accelerated: bool = False
+    attention: Literal["cudnn", "xla"] | None = None
 
 
 class Cache(NamedTuple):
@@ -160,10 +169,12 @@ class Llama(nnx.Module):
         def layer(carry: Any, i: jax.Array, weights: Any) -> tuple[Any, None]:
             (x, cache), layers = carry, nnx.merge(graph, weights)
 
-            def mix(*qkv: jax.Array) -> tuple[jax.Array, Cache | None]:
-                if cache is None:
-                    return attend(qkv[0], qkv[1], qkv[2], segments), None
-                return _attend_and_store(cache, i, *qkv)
+            def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Cache | None]:
+                if cache is not None:
+                    return _attend_and_store(cache, i, q, k, v)
+                if compute.attention and segments is None:
+                    return attend_fused(q, k, v, compute.attention), None
+                return attend(q, k, v, segments, compute.is_accelerated), None
 
             with jax.named_scope("attention"):
                 x, cache = layers.attention(x, angles, mix, compute.dtype, live)
@@ -196,7 +207,7 @@ class Llama(nnx.Module):
         x = self.hidden(tokens, compute, layout=layout)[0]
         counted = None if counted is None else counted.ravel()
         with jax.named_scope("output"):
-            how = compute.dtype, compute.remat
+            how = compute.dtype, compute.remat, compute.is_accelerated
             losses = cross_entropy(x, self.head, targets.ravel(), counted, *how)
         return losses.reshape(targets.shape)
 

@@ -8,7 +8,8 @@ from jax import lax
 
 from accumax.slm.ops import keep, linear, scan_weights
 
-_VOCABULARY_CHUNK = 2048
+# On an accelerator a small chunk would leave most cores idle.
+_VOCABULARY_CHUNK, _ACCELERATED_CHUNK = 2048, 16384
 
 
 def logits(x: jax.Array, head: jax.Array) -> jax.Array:
@@ -16,7 +17,7 @@ def logits(x: jax.Array, head: jax.Array) -> jax.Array:
     if head.dtype == jnp.float32:
         return linear(x, head, "float32")
     # Converted whole, a frozen half-precision head would take twice its size again.
-    size = _chunk_size(len(head))
+    size = _chunk_size(len(head), _VOCABULARY_CHUNK)
 
     def chunk(out: jax.Array, start: jax.Array, rows: jax.Array) -> tuple[jax.Array, None]:
         return lax.dynamic_update_slice_in_dim(out, linear(x, rows, "float32"), start, 1), None
@@ -31,18 +32,20 @@ def cross_entropy(
     counted: jax.Array | None,
     dtype: str,
     remat: bool,
+    is_accelerated: bool,
 ) -> jax.Array:
     """Each row's loss in nats, or 0 where it is not `counted`.
 
     In chunks the logits stay in the processor's cache, and the head's gradient is never held whole.
     """
+    size = _chunk_size(len(head), _ACCELERATED_CHUNK if is_accelerated else _VOCABULARY_CHUNK)
     if counted is None:
-        return _cross_entropy(x, head, targets, None, dtype, remat)
+        return _cross_entropy(x, head, targets, None, dtype, remat, size)
     # With the rows that count in front, the products can stop after them.
     live = counted.sum()
     place = jnp.where(counted, jnp.cumsum(counted), live + jnp.cumsum(~counted)) - 1
     order = jnp.argsort(place)
-    losses = _cross_entropy(x[order], head, targets[order], live, dtype, remat)
+    losses = _cross_entropy(x[order], head, targets[order], live, dtype, remat, size)
     return jnp.where(counted, losses[place], 0)
 
 
@@ -53,9 +56,8 @@ def _cross_entropy(
     live: jax.Array | None,
     dtype: str,
     remat: bool,
+    size: int,
 ) -> jax.Array:
-    size = _chunk_size(len(head))
-
     def chunk(done: jax.Array, start: jax.Array, rows: jax.Array) -> tuple[jax.Array, Any]:
         scores = keep(linear(x, rows, dtype, live))
         if len(head) % size:  # The last chunk then repeats some tokens of the one before.
@@ -66,9 +68,9 @@ def _cross_entropy(
     return jax.nn.logsumexp(totals, 0) - hits.sum(0)
 
 
-def _chunk_size(vocabulary: int) -> int:
-    """Equal chunks of at most `_VOCABULARY_CHUNK` tokens, in whole vectors of 16."""
-    count = -(-vocabulary // _VOCABULARY_CHUNK)
+def _chunk_size(vocabulary: int, most: int) -> int:
+    """Equal chunks of at most `most` tokens, in whole vectors of 16."""
+    count = -(-vocabulary // most)
     return min(-(-vocabulary // (16 * count)) * 16, vocabulary)
 
 

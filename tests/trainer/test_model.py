@@ -51,6 +51,7 @@ def reference_logits(llama, tokens):
     [
         (Compute(), {"model_type": "qwen3", "attention_bias": True}, 1e-5),
         (Compute(remat=True), {"tie_word_embeddings": True, "mlp_bias": True}, 1e-5),
+        (Compute(is_accelerated=True, attention="xla"), {}, 1e-5),
         (Compute("bfloat16"), {"tie_word_embeddings": True}, 0.04),
     ],
 )

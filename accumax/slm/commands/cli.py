@@ -65,7 +65,8 @@ MicroBatchSize = Annotated[
     int | None,
     _number(
         "Examples at a time on a device.",
-        "a quarter of the batch; with --from, as many as fill 256 or 512 tokens",
+        "a quarter of the batch; with --from, as many as fill 256 or 512 tokens; "
+        "on an accelerator, 8,192 tokens",
     ),
 ]
 MaxMemory = Annotated[

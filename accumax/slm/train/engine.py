@@ -1,5 +1,7 @@
 """The compiled training step of a run, over all devices, and the memory that it takes."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 import accumax
 from accumax.slm import lora, packing, processes, storage
@@ -19,11 +21,11 @@ from accumax.slm.errors import UserError
 from accumax.slm.model import Compute, Llama
 from accumax.slm.ops import DEVICES
 from accumax.slm.packing import Batch, Lengths
-from accumax.slm.train import methods, placement
+from accumax.slm.train import machine, methods, placement
 from accumax.slm.train.settings import SEE_THE_MEAN, Settings
 
 # A mesh, and how it divides each array of a model.
-Places = tuple[Mesh, tuple[jax.P, ...]]
+Places = tuple[Mesh | AbstractMesh, tuple[jax.P, ...]]
 
 
 class Workload(NamedTuple):
@@ -62,7 +64,7 @@ def summed_on_devices(llama: Llama, batch: Batch, compute: Compute, places: Plac
     return mapped(tuple(arrays), batch).sum()
 
 
-def places_of(llama: Llama, mesh: Mesh) -> Places:
+def places_of(llama: Llama, mesh: Mesh | AbstractMesh) -> Places:
     return mesh, tuple(getattr(x.sharding, "spec", jax.P()) for x in jax.tree.leaves(llama))
 
 
@@ -83,7 +85,7 @@ def total_bytes(tree: Any) -> int:
 
 
 class Engine:
-    """A jitted, donated `make_step` for each width that a batch can have.
+    """A jitted, donated `make_step` for each shape that a batch can have.
 
     A micro-batch of text is `micro_batch_size` windows. One of conversations is a single packed
     row, with room for that many of average length.
@@ -104,7 +106,6 @@ class Engine:
             self.widths = packing.row_widths(self.micro_batch_size * mean, longest)
         self.tx = methods.optimizer(settings, self.k)
         self.sharding = placement.data_sharding(self.devices)
-        self.is_accelerated = self.sharding.mesh.devices.flat[0].platform != "cpu"
         self.shards_weights = settings.shard_weights and self.devices > 1
 
         self.graph, params, frozen = lora.split(nnx.eval_shape(self._blank_model))
@@ -115,6 +116,7 @@ class Engine:
             place(params, divides=lambda path: not settings.lora and self._divides(path)),
             place(jax.eval_shape(self.tx.init, params), divides=lambda _: True),
         )
+        self._steps: dict[tuple[int, ...], jax.stages.Compiled] = {}
         self.measures_noise = settings.method in SEE_THE_MEAN and self.k * self.devices > 1
 
     def _divides(self, path: Any) -> bool:
@@ -141,13 +143,43 @@ class Engine:
 
     @functools.cached_property
     def compiled(self) -> dict[int, jax.stages.Compiled]:
-        return {width: self._compile(width) for width in self.widths}
+        """The step for a usual batch of each width."""
+        return {
+            width: self._step(self._rows_for(self.k * self.devices), width) for width in self.widths
+        }
 
-    def _compile(self, width: int) -> jax.stages.Compiled:
-        settings = self.settings
+    def _rows_for(self, filled: int) -> int:
+        """How many rows to send of a batch that has that many `filled`.
+
+        A CPU skips empty rows, but an accelerator runs them. Each number is compiled apart, so it
+        is rounded up to three significant bits.
+        """
+        if not (self.packs and machine.is_accelerated()):
+            return self.rows
+        each = max(math.ceil(filled / self.devices), 1)
+        unit = 2 ** max(each.bit_length() - 3, 0)
+        return min(math.ceil(each / unit) * unit * self.devices, self.rows)
+
+    def _step(self, rows: int, width: int) -> jax.stages.Compiled:
+        if (rows, width) not in self._steps:
+            self._steps[rows, width] = self._compile(rows, width)
+        return self._steps[rows, width]
+
+    def _compile(self, rows: int, width: int) -> jax.stages.Compiled:
+        settings, head_size = self.settings, self.workload.config.head_dim
         # Under a budget, a few long conversations should not cost the others their speed.
         is_long = settings.max_memory is not None and width > 1.5 * self.widths[0]
-        compute = Compute(settings.precision, settings.remat or is_long)
+        compute = Compute(settings.precision, settings.remat or is_long, machine.is_accelerated())
+        is_fusable = not self.packs and compute.dtype == "bfloat16"
+        if is_fusable and machine.has_fused_attention(head_size):
+            # Only compiling tells whether the cuDNN that is installed takes these shapes.
+            with contextlib.suppress(RuntimeError):
+                fused = dataclasses.replace(compute, attention="cudnn")
+                return self._lower(rows, width, fused).compile()
+        return self._lower(rows, width, compute).compile()
+
+    def _lower(self, rows: int, width: int, compute: Compute) -> jax.stages.Lowered:
+        settings = self.settings
 
         def loss(params: Any, batch: Batch, frozen: Any) -> jax.Array:
             llama = nnx.merge(self.graph, params, frozen)
@@ -176,13 +208,13 @@ class Engine:
         results = *placement.shardings_of(self.shapes), self.sharding.update(spec=jax.P())
         jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=results)
         ids, marks = (
-            jax.ShapeDtypeStruct((self.rows, width), dtype, sharding=self.sharding)
+            jax.ShapeDtypeStruct((rows, width), dtype, sharding=self.sharding)
             for dtype in (np.int32, bool)
         )
         batch = Batch(ids, ids, marks, packing.Layout(ids, ids) if self.packs else None)
         # The optimizer has products too, in Muon, which a GPU would otherwise run in TF32.
         with jax.default_matmul_precision("highest" if compute.dtype == "float32" else None):
-            return jitted.lower(*self.shapes, batch, self.frozen_shapes).compile()
+            return jitted.lower(*self.shapes, batch, self.frozen_shapes)
 
     @property
     def rows_to_read(self) -> range:
@@ -196,7 +228,8 @@ class Engine:
             return jax.tree.map(lambda x: send(self.sharding, x, shape), examples)
         packed = packing.pack(examples, self.widths)
         # Packing fills the first rows, so they are dealt out to the devices in turn.
-        dealt = np.arange(self.rows).reshape(-1, self.devices).T.ravel()
+        rows = self._rows_for(int(packed.counted.any(1).sum()))
+        dealt = np.arange(rows).reshape(-1, self.devices).T.ravel()
         return jax.tree.map(lambda x: placement.put(x[dealt], self.sharding), packed)
 
     def tokens(self, weight: float) -> int:
@@ -205,7 +238,7 @@ class Engine:
 
     def update(self, params: Any, state: Any, batch: Batch, frozen: Any) -> tuple[Any, Any, Any]:
         """The new parameters and state, in the old ones' memory, and the metrics."""
-        return self.compiled[batch.inputs.shape[1]](params, state, batch, frozen)
+        return self._step(*batch.inputs.shape)(params, state, batch, frozen)
 
     def start(self, weights: Any, plain: Any = None) -> tuple[Any, Any]:
         """The parameters and the optimizer's first state, in the memory of `weights`.

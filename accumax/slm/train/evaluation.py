@@ -11,7 +11,7 @@ from accumax.slm import packing
 from accumax.slm.data.corpus import Corpus
 from accumax.slm.model import Compute, Llama
 from accumax.slm.packing import Batch
-from accumax.slm.train import placement
+from accumax.slm.train import machine, placement
 from accumax.slm.train.engine import Places, places_of, summed_on_devices
 
 _PACKED_AT_ONCE, _ROW = 32, 512
@@ -21,7 +21,8 @@ _PACKED_AT_ONCE, _ROW = 32, 512
 def _summed_loss(
     graph: nnx.GraphDef[Llama], places: Places, params: Any, batch: Batch
 ) -> jax.Array:
-    return summed_on_devices(nnx.merge(graph, params), batch, Compute(), places)
+    compute = Compute(is_accelerated=machine.is_accelerated())
+    return summed_on_devices(nnx.merge(graph, params), batch, compute, places)
 
 
 def evaluate(

@@ -75,7 +75,7 @@ def run_updates(
             saves = last or step % settings.checkpoint_every == 0
             # An accelerator gets its next update first, so that it never waits for the host. A CPU
             # would gain nothing, and hold the scratch memory of both.
-            if engine.is_accelerated and not (stop or validates or saves):
+            if machine.is_accelerated() and not (stop or validates or saves):
                 unread = _Sent(step, metrics, asked)
                 continue
             record(_Sent(step, metrics, asked), validates)

@@ -32,6 +32,17 @@ def faster_precision(width: int) -> str:
     return "bfloat16" if native else "float32"
 
 
+def is_accelerated() -> bool:
+    return jax.local_devices()[0].platform != "cpu"
+
+
+def has_fused_attention(head_size: int) -> bool:
+    """cuDNN's, for bfloat16. Only NVIDIA's GPUs give a number as their capability."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    is_able = capability[:1].isdigit() and _has_bfloat16(capability)
+    return is_able and head_size <= 128 and head_size % 8 == 0
+
+
 def _has_bfloat16(capability: str) -> bool:
     """NVIDIA's GPUs give a number such as "8.6", and AMD's a name such as "gfx942"."""
     if number := re.match(r"(\d+)\.", capability):

@@ -23,6 +23,8 @@ _HEADROOM = 120 * 10**6
 _AROUND_TRAINING, _PER_TOKENIZER_BYTE = 220 * 10**6, 30
 # A process that compiles is this much larger than one that finds its step in the cache.
 _COLD_CACHE = 60 * 10**6
+# A micro-batch on an accelerator, by default. With far fewer, reading the weights takes the time.
+_ACCELERATED_TOKENS = 8192
 
 
 def _check(needed: int, available: int, what: str, remedy: str) -> None:
@@ -82,6 +84,9 @@ def plan(description: Description, workload: Workload, settings: Settings) -> En
         for choice in _divisions(dataclasses.replace(settings, micro_batch_size=size)):
             if (engine := Engine(workload, choice)).step_bytes <= available:
                 break
+        else:
+            if machine.is_accelerated() and settings.micro_batch_size is None:
+                engine = _within_budget(description, workload, settings, available)
     remedy = "Lower --context or --micro-batch-size, or let --max-memory choose the step."
     _check(engine.step_bytes, available, "A step", remedy)
     return engine
@@ -112,6 +117,9 @@ def _within_budget(
 
 def _default_micro_batch(workload: Workload, settings: Settings, share: int) -> int:
     length = workload.lengths.mean if workload.lengths else settings.context
+    if machine.is_accelerated():
+        # Equal parts, since a remainder would be compiled as a second, smaller micro-batch.
+        return math.ceil(share / math.ceil(share / max(_ACCELERATED_TOKENS // length, 1)))
     if not settings.source:
         return max(min(share // 4, 1024 // length), 1)
     # More tokens are a little faster and take more memory. Conversations need more to pack well,
