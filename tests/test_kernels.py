@@ -8,6 +8,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from transformer import Transformer
 
@@ -58,3 +59,14 @@ def test_only_a_small_update_is_a_single_kernel(width, is_one_kernel):
     tx, params = accumax.gated_adam(0.1, 2), jnp.ones((width, width))
     text = jax.jit(tx.update).lower(params, tx.init(params)).compile().as_text()
     assert ("xla_cpu_small_call" in text) == is_one_kernel
+
+
+def test_stacked_leaves_hold_little_memory():
+    tx, params = accumax.gated_adam(0.1, 2), [jnp.ones((128, 64))] * 64
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    # The parameters, the state and the gradient take 16 bytes.
+    assert accumax.step_memory(step, params, tx.init(params), params) < 19 * 2**19

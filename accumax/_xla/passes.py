@@ -135,7 +135,7 @@ class _Passes:
             done = self._compute(results, [])
         effects = [op for op in graph.operations if op.has_effects]
         done += self._compute(scalars, effects)
-        known, groups = self.known, _groups(compute_in_stacks(graph, leaves, self.known))
+        known, groups = self.known, _groups(leaves)
         written = [list(itertools.chain(*group)) for group in groups]
         olds = [[known[self.old[x]] for x in own] for own in written]
         bodies = [functools.partial(self._write, group, known) for group in groups]
@@ -149,6 +149,7 @@ class _Passes:
         """The results of a group of leaves, from the arrays that they replace."""
         results = list(itertools.chain(*group))
         self.known = known | dict(zip((self.old[x] for x in results), olds, strict=True))
+        group = compute_in_stacks(self.graph, group, self.known)
         start = dict(self.known)
         orders = [self._order(leaf) for leaf in group]
         passes = [[x for x in xs if x] for xs in itertools.zip_longest(*orders)]
