@@ -35,6 +35,7 @@ SECTIONS = {
     "long-contexts": "trainer.long_contexts",
     "prime-vocabulary": "trainer.prime_vocabulary",
     "inference": "trainer.inference",
+    "trainer-h100": "accelerator.steps",
     "packing": "accuracy.patterns",
     "packing-extremes": "accuracy.extremes",
     "packing-lm": "accuracy.language_model",

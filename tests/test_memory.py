@@ -56,6 +56,12 @@ def test_bfloat16_storage(compiler, method, on_cpu, on_h100):
 
 
 @pytest.mark.parametrize("compiler", [H100])
+def test_a_sharded_state_gets_a_reduce_scatter(compiler):
+    step = sharded_step(compiler, 8, "state", "make_step", layers=2, stacked=True, axis_name="data")
+    assert "reduce-scatter" in step.as_text()
+
+
+@pytest.mark.parametrize("compiler", [H100])
 def test_eight_billion_parameters_fit_in_80_gb(compiler):
     assert max(eight_billion_bytes()) < 80e9
 

@@ -115,14 +115,14 @@ def test_float32_weights_go_in_and_come_back_whole(dtype):
 @pytest.mark.parametrize("bits", [32, 24, 16])
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_the_visible_weights_show_a_change_below_their_last_bit(bits, dtype):
-    tx, w = accumax.master_weights(optax.sgd(1e-5), bits), jnp.full(2**16, 1.5, dtype)
+    tx, w = accumax.master_weights(optax.sgd(1e-5), bits), jnp.full(2**20, 1.5, dtype)
     grads = jnp.asarray(RNG.uniform(0, 2, w.size), dtype)
 
     def step(point, _):
         updates, state = tx.update(grads, point[1], point[0])
         return (point[0] + updates, state), jnp.mean(1.5 - (point[0] + updates).astype(float))
 
-    assert long_scan(step, (w, tx.init(w)), jnp.arange(20))[-1] == pytest.approx(2e-4, rel=0.08)
+    assert long_scan(step, (w, tx.init(w)), jnp.arange(20))[-1] == pytest.approx(2e-4, rel=0.025)
 
 
 def test_a_weight_that_crosses_zero_misses_by_little_of_its_update():

@@ -123,6 +123,7 @@ class Job:
             lambda *old: update(old, state.buffer),
             params,
             (state.stages, jnp.full([], jnp.nan, float)),
+            just_summed=bool(self.objective.axis_name),
         )
         norm = self.replicas.shared(norm)
         metrics = added.report.metrics | ({"grad_norm": norm} if method.holds_mean else {})

@@ -35,8 +35,14 @@ _SMALLEST_GROUP = 2**16
 Update = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 
-def overwrite_when(gate: Gate, update: Update, target: Tree, state: Tree) -> tuple[Tree, Tree]:
-    """`target, state = update(target, state)` if `gate`, each array in the old one's memory."""
+def overwrite_when(
+    gate: Gate, update: Update, target: Tree, state: Tree, *, just_summed: bool = False
+) -> tuple[Tree, Tree]:
+    """`target, state = update(target, state)` if `gate`, each array in the old one's memory.
+
+    `just_summed` says that the gradient comes straight from an all-reduce. XLA makes that a
+    reduce-scatter only if it sees a sharded state read it, which the passes would hide.
+    """
 
     def typed(*old: Tree) -> Tree:
         return typed_like(update(*old), old)
@@ -53,7 +59,7 @@ def overwrite_when(gate: Gate, update: Update, target: Tree, state: Tree) -> tup
 
         # On an automatic mesh, a GPU would gather the updates of all leaves before it applies any.
         meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(old))
-        if any(mesh.auto_axes and mesh.size > 1 for mesh in meshes):
+        if not just_summed and any(mesh.auto_axes and mesh.size > 1 for mesh in meshes):
             return in_passes()
         return lax.platform_dependent(cpu=in_passes, default=lambda: plain(*old))
 
