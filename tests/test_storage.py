@@ -116,7 +116,7 @@ def test_float32_weights_go_in_and_come_back_whole(dtype):
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_the_visible_weights_show_a_change_below_their_last_bit(bits, dtype):
     tx, w = accumax.master_weights(optax.sgd(1e-5), bits), jnp.full(2**20, 1.5, dtype)
-    grads = jnp.asarray(RNG.uniform(0, 2, w.size), dtype)
+    grads = jnp.asarray(RNG.uniform(0, 2, w.size), jnp.float32)
 
     def step(point, _):
         updates, state = tx.update(grads, point[1], point[0])
