@@ -122,7 +122,9 @@ def test_the_visible_weights_show_a_change_below_their_last_bit(bits, dtype):
         updates, state = tx.update(grads, point[1], point[0])
         return (point[0] + updates, state), jnp.mean(1.5 - (point[0] + updates).astype(float))
 
-    assert long_scan(step, (w, tx.init(w)), jnp.arange(20))[-1] == pytest.approx(2e-4, rel=0.025)
+    # At 32 bits the dither is a function of the low bits, which here take only 3,400 values.
+    error = 0.08 if bits == 32 else 0.025
+    assert long_scan(step, (w, tx.init(w)), jnp.arange(20))[-1] == pytest.approx(2e-4, rel=error)
 
 
 def test_a_weight_that_crosses_zero_misses_by_little_of_its_update():
