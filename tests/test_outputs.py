@@ -195,12 +195,13 @@ def test_check_equivalence_names_the_cheapest_remedy():
 
     dropped = lambda w, x, key: square(w, x * jax.random.bernoulli(key, 0.5, x.shape))  # noqa: E731
     assert causes(dropped, jax.random.key(0)) == ("repeated key",)
-    assert causes(lambda w, x: jnp.mean((x @ w)[:, 0] * normalised(x[:, 1]))) == (
-        "statistics of the batch",
-    )
-    assert causes(lambda w, x: jnp.mean(normalised((x @ w)[:, 0]) * x[:, 1])) == (
-        "coupled examples",
-    )
+    for loss, remedy in (
+        (lambda w, x: jnp.mean((x @ w)[:, 0] * normalised(x[:, 1])), "before the step"),
+        (lambda w, x: jnp.mean(normalised((x @ w)[:, 0]) * x[:, 1]), "map_batch"),
+    ):
+        report = accumax.check_equivalence(loss, W, X, ks=[2])
+        assert report.causes == ("coupled examples",)
+        assert remedy in str(report)
 
 
 def test_explain_memory():

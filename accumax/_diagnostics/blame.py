@@ -28,7 +28,7 @@ def blame_loss(loss: Loss, params: Tree, batch: Tree, cuts: list[int], tolerance
     ):
         return "several denominators"
     if count and Split(batch, cuts[0]).growth(lambda x, p: loss(p, x), params).couples_only_data():
-        return "statistics of the batch"
+        return "coupled examples, by their data"
     return cause
 
 

@@ -33,9 +33,9 @@ _ADVICE = {
     "`MultiSteps` does. Use `accumax.accumulate` with `weight=`, or `accumax.make_step`.",
     "repeated key": "The loss draws random numbers from a key that every micro-batch gets alike, "
     "so all drop the same units. Pass it as `key=`, and each gets its own.",
-    "statistics of the batch": "The loss uses statistics of the batch that do not depend on the "
-    "parameters, as PPO does when it normalises advantages. Compute them on the whole batch before "
-    "the step, which costs nothing.",
+    "coupled examples, by their data": "The loss uses statistics of the batch that do not depend "
+    "on the parameters, as PPO does when it normalises advantages. Compute them on the whole batch "
+    "before the step, which costs nothing.",
     "another aux": "The gradient is right, but the aux is not the big batch's. Return means, sums "
     "or values per example, and give each its rule in `reduce_aux`.",
     "coupled examples": "The loss is no mean over separate examples. For a contrastive, Dice or "
@@ -64,12 +64,14 @@ class Report:
         grad_errors: Its relative distance from the big batch's gradient.
         update_error: The largest relative distance between the pipelines' updates, if given.
         causes: The likely causes of any difference.
+        remedies: The cheapest for each.
     """
 
     grad_norms: dict[int, float]
     grad_errors: dict[int, float]
     update_error: float | None
     causes: tuple[str, ...]
+    remedies: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -83,7 +85,9 @@ class Report:
         lines += [f"{k:4} {n:14.6g} {self.grad_errors[k]:9.1e}" for k, n in self.grad_norms.items()]
         if self.update_error is not None:
             lines.append(f"Error of the pipeline's updates: {self.update_error:.1e}")
-        lines += [f"Likely cause: {cause}. {_ADVICE[cause]}" for cause in self.causes]
+        lines += [
+            f"Likely cause: {x}. {y}" for x, y in zip(self.causes, self.remedies, strict=False)
+        ]
         return "\n".join([*lines, "Accumulation matches the big batch."] if self.ok else lines)
 
 
@@ -197,7 +201,7 @@ def check_equivalence(
     errors = {k: relative_error(g, grads[1]) for k, g in grads.items()}
     norms = {k: float(np.linalg.norm(g)) for k, g in grads.items()}
     if not np.isfinite(grads[1]).all():
-        return Report(norms, errors, None, ("non-finite gradient",))
+        return Report(norms, errors, None, *_explained(["non-finite gradient"]))
 
     causes, update_error = [], None
     if max(errors.values()) > tolerance:
@@ -210,4 +214,9 @@ def check_equivalence(
         update_error = max(run.errors)
         if update_error > tolerance or run.strays:
             causes.append(blame_pipeline(pipelines, source(None), tolerance))
-    return Report(norms, errors, update_error, tuple(causes))
+    return Report(norms, errors, update_error, *_explained(causes))
+
+
+def _explained(findings: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Causes and remedies. What follows a comma in a finding only chooses the remedy."""
+    return tuple(x.partition(",")[0] for x in findings), tuple(_ADVICE[x] for x in findings)
