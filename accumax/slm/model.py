@@ -72,14 +72,19 @@ class Layers(nnx.Module):
     def _norm(self, x: jax.Array, name: str) -> jax.Array:
         return rms_norm(x, self._weight(name), self.config.rms_norm_eps)
 
-    def _project(self, x: jax.Array, name: str, dtype: str, live: jax.Array | None) -> jax.Array:
-        matrix, bias = f"{name}_proj", f"{name}_bias"
-        y = linear(x, whole(self._weight(matrix), x.shape[-1]), dtype, live)
-        if matrix in self.adapters:
-            adapter = self.adapters[matrix]
-            narrow = keep(linear(x, adapter.a.get_value()[0], dtype).astype(dtype))
-            y += linear(narrow, adapter.b.get_value()[0], dtype)
-        return y + self._weight(bias)[None] if hasattr(self, bias) else y
+    def _project(
+        self, x: jax.Array, names: list[str], dtype: str, live: jax.Array | None
+    ) -> list[jax.Array]:
+        matrices = [f"{name}_proj" for name in names]
+        ys = linear(x, [whole(self._weight(m), x.shape[-1]) for m in matrices], dtype, live)
+        if adapters := {i: self.adapters[m] for i, m in enumerate(matrices) if m in self.adapters}:
+            narrow = linear(x, [adapter.a.get_value()[0] for adapter in adapters.values()], dtype)
+            for z, (i, adapter) in zip(narrow, adapters.items(), strict=True):
+                ys[i] += linear(keep(z.astype(dtype)), [adapter.b.get_value()[0]], dtype)[0]
+        for i, name in enumerate(names):
+            if hasattr(self, bias := f"{name}_bias"):
+                ys[i] += self._weight(bias)[None]
+        return ys
 
     def attention(
         self,
@@ -93,22 +98,22 @@ class Layers(nnx.Module):
         (b, t), k = angles.shape[1:3], self.config.num_key_value_heads
         y = self._norm(x, "input_layernorm")
 
-        def heads(name: str) -> jax.Array:
-            z = keep(self._project(y, name, dtype, live).astype(dtype))
-            z = z.reshape(b, t, k, -1, self.config.head_dim).swapaxes(1, 2)
-            return self._norm(z, f"{name}_norm") if hasattr(self, f"{name}_norm") else z
+        def heads(name: str, z: jax.Array) -> jax.Array:
+            z = z.reshape(b, t, k, -1, self.config.head_dim)
+            if hasattr(self, f"{name}_norm"):  # Its derivative needs its input, so that is kept.
+                z = self._norm(keep(z.astype(dtype)), f"{name}_norm")
+                return rotate(z, angles).astype(dtype).swapaxes(1, 2)
+            return keep((z if name == "v" else rotate(z, angles)).astype(dtype).swapaxes(1, 2))
 
-        queries, keys = (rotate(heads(name), angles).astype(dtype) for name in "qk")
-        mixed, cache = attend(queries, keys[:, :, :, 0], heads("v")[:, :, :, 0])
+        queries, keys, values = map(heads, "qkv", self._project(y, list("qkv"), dtype, live))
+        mixed, cache = attend(queries, keys[:, :, :, 0], values[:, :, :, 0])
         mixed = mixed.swapaxes(1, 2).reshape(b * t, -1)
-        return keep(x + self._project(mixed, "o", dtype, live)), cache
+        return keep(x + self._project(mixed, ["o"], dtype, live)[0]), cache
 
     def mlp(self, x: jax.Array, dtype: str, live: jax.Array | None) -> jax.Array:
         y = self._norm(x, "post_attention_layernorm")
-        gate, up = (
-            keep(self._project(y, name, dtype, live).astype(dtype)) for name in ("gate", "up")
-        )
-        return x + self._project(swiglu(gate, up), "down", dtype, live)
+        gate, up = (keep(z.astype(dtype)) for z in self._project(y, ["gate", "up"], dtype, live))
+        return x + self._project(swiglu(gate, up), ["down"], dtype, live)[0]
 
 
 class Llama(nnx.Module):

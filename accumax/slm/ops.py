@@ -55,36 +55,44 @@ def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def linear(x: jax.Array, weight: jax.Array, dtype: str, live: jax.Array | None = None) -> jax.Array:
-    """`x @ weight.T` in float32, with both passes' products taking inputs in `dtype`.
+def linear(
+    x: jax.Array, weights: list[jax.Array], dtype: str, live: jax.Array | None = None
+) -> list[jax.Array]:
+    """`x @ weight.T` for each weight in float32, with both passes' products taking `dtype`.
 
-    JAX's own derivative would multiply float32 cotangents and round the weight's gradient.
-    With `live`, only the first `live` rows of the result may be used, and most others are skipped.
+    JAX's own derivative would multiply float32 cotangents and round the weights' gradients. The
+    weights are joined, because cores share one large product better than several small ones.
+    With `live`, only the first `live` rows of a result may be used, and most others are skipped.
     """
-    weight = weight.astype(dtype)
+    joined = jnp.concatenate(weights).astype(dtype)
 
     def forward(rows: int) -> jax.Array:
-        return _pad(product("td,ed->te", x[:rows], weight, dtype), len(x))
+        return _pad(product("td,ed->te", x[:rows], joined, dtype), len(x))
 
-    return _on_enough_rows(forward, len(x), live)
+    return list(lax.split(_on_enough_rows(forward, len(x), live), [len(w) for w in weights], 1))
 
 
-def _linear_backward(dtype: str, saved: Any, dout: jax.Array) -> Any:
-    x, weight, live = saved
-    rounded = weight.astype(dtype)
+def _linear_backward(dtype: str, saved: Any, douts: list[jax.Array]) -> Any:
+    x, weights, live = saved
+    joined = jnp.concatenate(weights).astype(dtype)
+    dout = jnp.concatenate([part.astype(dtype) for part in douts], 1)
 
     def backward(rows: int) -> tuple[jax.Array, jax.Array]:
-        dx = _pad(product("te,ed->td", dout[:rows], rounded, dtype), len(x))
+        dx = _pad(product("te,ed->td", dout[:rows], joined, dtype), len(x))
         return dx, product("te,td->ed", dout[:rows], x[:rows], dtype)
 
-    dx, dweight = _on_enough_rows(backward, len(x), live)
+    dx, djoined = _on_enough_rows(backward, len(x), live)
     # Fused with the product, the addition to the buffer could not be done in place.
-    dweight = lax.optimization_barrier(dweight)
-    return dx.astype(x.dtype), dweight.astype(weight.dtype), None
+    parts = lax.split(lax.optimization_barrier(djoined), [len(w) for w in weights])
+    return (
+        dx.astype(x.dtype),
+        [d.astype(w.dtype) for d, w in zip(parts, weights, strict=True)],
+        None,
+    )
 
 
 linear.defvjp(
-    lambda x, weight, dtype, live: (linear(x, weight, dtype, live), (x, weight, live)),
+    lambda x, weights, dtype, live: (linear(x, weights, dtype, live), (x, weights, live)),
     _linear_backward,
 )
 
@@ -116,7 +124,7 @@ def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """RoPE on `[b, k, t, g, h]`. Channel i is paired with i + h/2, as in transformers."""
-    cos, sin = angles[:, :, None, :, None]
+    """RoPE on `[b, t, k, g, h]`. Channel i is paired with i + h/2, as in transformers."""
+    cos, sin = angles[:, :, :, None, None]
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -69,6 +69,17 @@ def test_loss_and_gradient(compute, changes, error, monkeypatch):
         assert np.linalg.norm(a - b) < error * np.linalg.norm(b)
 
 
+def test_bfloat16_keeps_the_small_gradient_of_a_token_that_is_nearly_certain():
+    head, targets = jnp.eye(64, dtype=jnp.bfloat16), jnp.arange(8)
+    x = 12.0 * jax.nn.one_hot(targets, 64)  # Each target lacks 4e-4 to 1: less than a last bit.
+
+    def loss(x):
+        return output.cross_entropy(x, head, targets, None, "bfloat16", False, False).sum()
+
+    wanted = jax.nn.softmax(x) - jax.nn.one_hot(targets, 64)
+    np.testing.assert_allclose(jax.grad(loss)(x), wanted, rtol=2**-6)
+
+
 @pytest.mark.parametrize("method", ["accumulate", "gated_sgd"])
 @pytest.mark.exhaustive
 def test_the_law_with_unequal_token_counts(method):

@@ -176,7 +176,7 @@ class Engine:
             with contextlib.suppress(RuntimeError):
                 fused = dataclasses.replace(compute, attention="cudnn")
                 return self._lower(rows, width, fused).compile()
-        return self._lower(rows, width, compute).compile()
+        return self._lower(rows, width, compute).compile(machine.compiler_options())
 
     def _lower(self, rows: int, width: int, compute: Compute) -> jax.stages.Lowered:
         settings = self.settings

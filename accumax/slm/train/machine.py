@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -34,6 +35,11 @@ def faster_precision(width: int) -> str:
 
 def is_accelerated() -> bool:
     return jax.local_devices()[0].platform != "cpu"
+
+
+def compiler_options() -> dict[str, Any]:
+    """XLA's own kernels would use half of an AVX-512 register. Other CPUs ignore the wish."""
+    return {} if is_accelerated() else {"xla_cpu_prefer_vector_width": 512}
 
 
 def has_fused_attention(head_size: int) -> bool:
