@@ -288,3 +288,10 @@ REFUSALS = {
 def test_refusal(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSALS[message]()
+
+
+def test_half_precision_weights_are_not_widened_whole_on_their_way_into_a_state():
+    tx = accumax.master_weights(optax.identity())
+    weights = [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 4
+    convert = jax.jit(lambda weights: accumax.from_float32(weights, weights, tx.init(weights)))
+    assert convert.lower(weights).compile().memory_analysis().temp_size_in_bytes < 512 * 512

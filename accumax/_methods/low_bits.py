@@ -67,8 +67,10 @@ def split(weight: jax.Array, dtype: Any, low_dtype: Any, salt: Any) -> tuple[jax
     if low_dtype == jnp.uint16:
         # XLA may compute a weight once for each half, with last bits that differ. The hash would
         # then make the halves disagree by a whole bit of the visible one.
-        bits = _extended(lax.optimization_barrier(weight), dtype)
+        # Widened ahead of the barrier, a half-precision model would be held whole in float32.
+        bits = _extended(lax.optimization_barrier(weight).astype(jnp.float32), dtype)
         return from_bits((bits >> 16) + _rounds_up(bits & 0xFFFF), dtype), bits.astype(low_dtype)
+    weight = weight.astype(jnp.float32)
     bits, random = _extended(weight, dtype), noise(weight, salt)
     if low_dtype is None:
         return from_bits(bits + (random >> 16) >> 16, dtype), None

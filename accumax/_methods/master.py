@@ -224,9 +224,7 @@ def from_float32(weights: Tree, params: Tree, state: optax.OptState) -> tuple[Tr
     ]
 
     def write(i: int, low: jax.Array) -> jax.Array:
-        new[i], low = low_bits.split(
-            jnp.asarray(wholes[i], jnp.float32), new[i].dtype, low.dtype, -1
-        )
+        new[i], low = low_bits.split(jnp.asarray(wholes[i]), new[i].dtype, low.dtype, -1)
         return low
 
     state = _lows(params, state, write)

@@ -39,26 +39,34 @@ def in_place(convert: Callable[..., Any], shapes: Any, *arrays: Any) -> Any:
     compiled = jax.jit(convert, donate_argnums=range(len(arrays)), out_shardings=shardings)
     with warnings.catch_warnings():  # Some have no successor of their size.
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        return compiled(*arrays)
+        # Whatever is compiled next would otherwise add its memory to that of both.
+        return jax.block_until_ready(compiled(*arrays))
 
 
 def _is_master(node: Any) -> bool:
     return isinstance(node, accumax.MasterState)
 
 
-def holding(state: Any, plain: Any) -> Any:
-    """`state`, with all but the master weights taken from the state of a float32 run."""
+def masters_of(state: Any) -> list[Any]:
+    """What `state` has of the weights, and nothing else."""
+    nodes = jax.tree.leaves(state, is_leaf=_is_master)
+    return [node._replace(inner=None) for node in nodes if _is_master(node)]
+
+
+def holding(state: Any, masters: list[Any], plain: Any) -> Any:
+    """`state`, with these `masters`. All else is taken from a float32 run's state, if given."""
+    remaining = iter(masters)
 
     def take(node: Any, old: Any) -> Any:
-        return node._replace(inner=old) if _is_master(node) else old
+        inner = old.inner if _is_master(old) else old
+        return next(remaining)._replace(inner=inner) if _is_master(node) else old
 
-    return jax.tree.map(take, state, plain, is_leaf=_is_master)
+    return jax.tree.map(take, state, state if plain is None else plain, is_leaf=_is_master)
 
 
 def whole_weights(params: Any, state: Any) -> Any:
     """The float32 weights. To make room for them, this deletes the rest of `state`."""
-    nodes = jax.tree.leaves(state, is_leaf=_is_master)
-    masters = [node._replace(inner=None) for node in nodes if _is_master(node)]
+    nodes, masters = jax.tree.leaves(state, is_leaf=_is_master), masters_of(state)
     for array in jax.tree.leaves([node.inner if _is_master(node) else node for node in nodes]):
         array.delete()
     return jax.jit(accumax.to_float32)(params, masters) if masters else params

@@ -246,16 +246,23 @@ class Engine:
         `plain` is the state of a run that has so far kept its weights in float32.
         """
 
-        def start(weights: Any, plain: Any) -> tuple[Any, Any]:
+        def split(weights: Any) -> tuple[Any, Any]:
             params = self._as_held(weights)
-            state = self.tx.init(params)
             if not self.settings.has_master_weights:
-                return params, state
-            state = state if plain is None else storage.holding(state, plain)
-            return accumax.from_float32(weights, params, state)
+                return params, []
+            params, state = accumax.from_float32(weights, params, self.tx.init(params))
+            return params, storage.masters_of(state)
 
-        weights = jax.tree.map(placement.put, weights, placement.shardings_of(self.shapes[0]))
-        return storage.in_place(start, self.shapes, weights, plain)
+        def init(params: Any, masters: Any, plain: Any) -> tuple[Any, Any]:
+            return params, storage.holding(self.tx.init(params), masters, plain)
+
+        # In one program, the weights as they were read would be held beside the whole state.
+        params, state = self.shapes
+        weights = jax.tree.map(placement.put, weights, placement.shardings_of(params))
+        halves = storage.in_place(split, (params, storage.masters_of(state)), weights)
+        for weight in jax.tree.leaves(weights):
+            weight.delete()
+        return storage.in_place(init, self.shapes, *halves, plain)
 
     @property
     def parameters(self) -> int:
