@@ -145,3 +145,10 @@ def pruned(params: Tree, like: Tree) -> Tree:
 
 def has_halves(tree: Tree) -> bool:
     return any(is_inexact(x) and dtype_of(x).itemsize < 4 for x in jax.tree.leaves(tree))
+
+
+def updated(params: Tree, updates: Tree) -> Tree:
+    """`optax.apply_updates`, for a tree that may also hold integers and keys."""
+    return jax.tree.map(
+        lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates
+    )

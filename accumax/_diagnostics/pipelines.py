@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from accumax._methods.master import is_master, to_float32
-from accumax._trees import Tree, find, is_inexact, scaled, widened
+from accumax._trees import Tree, find, is_inexact, scaled, updated, widened
 from accumax._window import neighbours
 from accumax._window.state import WindowState
 
@@ -98,7 +98,7 @@ class Pipelines:
                 takes_weights = weighted and find(state, WindowState)
                 weights = {"weight": weight, "total_weight": total} if takes_weights else {}
                 updates, state = self.feed(0, grads, state, params, value=loss, **weights)
-                moved, after = moved + flat(updates), jax.tree.map(_moved, after, updates)
+                moved, after = moved + flat(updates), updated(after, updates)
                 result.strays |= i < len(micros) and bool(flat(updates).any())
                 if weight:
                     mean = optax.tree.add(mean, scaled(weight / total, widened((loss, grads))))
@@ -112,7 +112,7 @@ class Pipelines:
             if self.has_master:  # Its low bits belong to the parameters that it has made.
                 params = after
             elif moving and window < 2:
-                params = jax.tree.map(_moved, params, updates)
+                params = updated(params, updates)
             state, plain_state = _jumped((state, plain_state), jump)
         return result
 
@@ -126,10 +126,6 @@ class Pipelines:
         counts = optax.tree.get_all_with_path(state, "count")
         ticking = [path for path, count in counts if count == 1]
         return self.k > 1 and any(p[-1].tuple_name != "ApplyEvery" for p in ticking)
-
-
-def _moved(param: jax.Array, update: jax.Array) -> jax.Array:
-    return optax.apply_updates(param, update) if is_inexact(param) else param
 
 
 def _jumped(state: Tree, jump: int) -> Tree:

@@ -96,8 +96,9 @@ def packed(
             pruned(params, updates),
             map_nodes(lambda s: s.as_plain(), state, PackedAdamState),
         )
-        check(widened(updates), plain, widened(params), extra_args)
-        result, plain = inner.update(widened(updates), plain, widened(params), **extra_args)
+        grads, weights = widened(updates), widened(params)
+        check(grads, plain, weights, extra_args)
+        result, plain = inner.update(grads, plain, weights, **extra_args)
         if has_halves(updates):
             result = _typed_as_plain(result, inner, updates, params, extra_args)
         return result, jax.tree.map(repack, state, plain, is_leaf=_is_packed)

@@ -12,7 +12,7 @@ from accumax._step.devices import sweep_of
 from accumax._step.objective import Inputs, Objective
 from accumax._step.replicas import Replicas
 from accumax._step.sweep import Sums
-from accumax._trees import Tree, all_finite, differentiated, find, is_inexact, select
+from accumax._trees import Tree, all_finite, differentiated, find, select, updated
 from accumax._window.gradients import template_of
 from accumax._window.method import Call, Method
 from accumax._window.state import Fields
@@ -76,15 +76,12 @@ class Job:
         return Source(add, template, sweep.unit, sweep.total, may_be_empty=may_be_empty)
 
     def sweep(self, method: Method, params: Tree, state: Fields, *numbers: Any) -> Any:
-        shapes = self._shapes(method, params, state)
+        shapes = method.shapes(state, differentiated(params))
         return sweep_of(self.objective, params, self.inputs, self.size, shapes, *numbers)
 
     def template(self, method: Method, params: Tree, state: Fields) -> Tree:
-        return template_of(differentiated(params), params, self._shapes(method, params, state))
-
-    def _shapes(self, method: Method, params: Tree, state: Fields) -> Tree:
-        has_none = state.buffer is None
-        return differentiated(params) if has_none else method.gradient_shapes(state.buffer)
+        grads = differentiated(params)
+        return template_of(grads, params, method.shapes(state, grads))
 
     def added(self, sums: Sums) -> Added:
         """What a sweep has added. Under a loss scale, that is checked for an overflow."""
@@ -115,7 +112,7 @@ class Job:
             # In here, XLA can share the norm with a clip's.
             mean = method.mean(full) if self.closes_with_norm else None
             norm = jnp.asarray(optax.tree.norm(mean)).real
-            return jax.tree.map(_moved, params, updates), (stages, norm)
+            return updated(params, updates), (stages, norm)
 
         update = self.on_shards(update, params, added)
         params, (stages, norm) = overwrite_when(
@@ -137,7 +134,3 @@ class Job:
         axes = frozenset().union(*map(varying_axes, jax.tree.leaves(arrays)))
         axes -= varying_axes(added.report.metrics["loss"])
         return over_whole_arrays(update, axes) if axes and self.replicas.axes else update
-
-
-def _moved(param: jax.Array, update: jax.Array) -> jax.Array:
-    return optax.apply_updates(param, update) if is_inexact(param) else param

@@ -72,6 +72,10 @@ class Method:
         """A tree with the structure and shapes that gradients must have."""
         return buffer
 
+    def shapes(self, state: Fields, grads: Tree) -> Tree:
+        """`gradient_shapes`, or those of `grads` if the state keeps no buffer."""
+        return grads if state.buffer is None else self.gradient_shapes(state.buffer)
+
     def reopen(self, old: Fields, new: Fields, template: Tree) -> Tree:
         """The buffer of `old`, ready for a gradient in the units of `new`.
 

@@ -135,7 +135,7 @@ class Window:
             return neighbours.idle(updates, state, listens=state.buffer is not None)
         whole = state if isinstance(state, WholeBatch) else None
         old = self.read(whole.state if whole else state)
-        shapes = updates if old.buffer is None else self.method.gradient_shapes(old.buffer)
+        shapes = self.method.shapes(old, updates)
         grads = read_gradients(updates, shapes)
         params = pruned(params, shapes)
         call = Call(params, template_of(updates, params, shapes), extra_args)
