@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from slm_support import TEXT, TINY, metrics, write
+from safetensors.numpy import load_file
+from slm_support import CHATS, TEXT, TINY, metrics, write
 
 from accumax.slm.train import checkpoints
 
@@ -24,6 +25,14 @@ _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
 from accumax.__main__ import main
 main()
 """
+# No option divides the weights: the trainer does so where they would not fit.
+DIVIDED = """
+import dataclasses
+from accumax.slm.train.settings import Settings
+of = Settings.of
+Settings.of = lambda **options: dataclasses.replace(of(**options), shard_weights=True)
+"""
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
 
 
 @pytest.fixture
@@ -31,15 +40,18 @@ def start():
     """Starts `accumax train` in two processes. Whatever is left of them is killed afterwards."""
     started = []
 
-    def start(*arguments):
+    def start(*arguments, under_slurm=False, first=""):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        command = [sys.executable, "-c", ON_LOOPBACK, "train", *map(str, arguments)]
-        command += ["--coordinator", f"127.0.0.1:{port}", "--processes", "2", "--process-id"]
+        command = [sys.executable, "-c", first + ON_LOOPBACK, "train", *map(str, arguments)]
+        command += ["--coordinator", f"127.0.0.1:{port}"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
-        started.extend(subprocess.Popen([*command, i], env=env, **pipes) for i in "01")
+        for i in "01":
+            own = ["--distributed"] if under_slurm else ["--processes", "2", "--process-id", i]
+            job = SLURM | {"SLURM_PROCID": i, "SLURM_LOCALID": i} if under_slurm else {}
+            started.append(subprocess.Popen(command + own, env=env | job, **pipes))
         return started[-2:]
 
     yield start
@@ -82,6 +94,22 @@ def test_two_processes_lose_nothing_and_equal_one(cli, start, monkeypatch):
     assert metrics("run", "weight") == metrics("alone", "weight")
     for name in ("loss", "val_loss"):
         np.testing.assert_allclose(metrics("run", name), metrics("alone", name), rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_slurm_job_that_divides_the_weights_equals_one_process(cli, start, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    options = write("a.jsonl", CHATS), *TINY, "--context", 48, "--steps", 6
+    cli("train", *options, "--out", "alone")
+    pair = start(*options, "--out", "run", under_slurm=True, first=DIVIDED)
+    printed = [process.communicate(timeout=180) for process in pair]
+    assert [process.returncode for process in pair] == [0, 0], printed
+    assert "divided over the devices" in " ".join(printed[0][0].split())
+    for name in ("weight", "loss", "val_loss"):
+        np.testing.assert_allclose(metrics("run", name), metrics("alone", name), rtol=1e-4)
+    ours, theirs = (load_file(f"{run}/model/model.safetensors") for run in ("run", "alone"))
+    for name, weight in theirs.items():
+        assert np.linalg.norm(ours[name] - weight) < 1e-3 * np.linalg.norm(weight)
 
 
 @pytest.mark.parametrize(
