@@ -33,6 +33,7 @@ SECTIONS = {
     "long-chats": "trainer.long_chats",
     "lora": "trainer.lora",
     "long-contexts": "trainer.long_contexts",
+    "compact-adamw": "trainer.compact",
     "prime-vocabulary": "trainer.prime_vocabulary",
     "inference": "trainer.inference",
     "trainer-h100": "accelerator.steps",
@@ -46,6 +47,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
 parser.add_argument("--torch-python", help="another Python, with torch, transformers and peft")
 parser.add_argument("--rounds", type=int, help="of the trainer's runs")
+parser.add_argument("--precision", choices=["float32", "bfloat16"], help="of the trainer's runs")
 arguments = parser.parse_args()
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no section is called {', '.join(unknown)}")
@@ -60,6 +62,7 @@ for name in arguments.sections or SECTIONS:
     if file == "trainer":
         module.TORCH_PYTHON = arguments.torch_python or module.TORCH_PYTHON
         module.ROUNDS = arguments.rounds or module.ROUNDS
+        module.PRECISION = arguments.precision
     print(f"\n## {name}\n\n{getattr(module, function).__doc__}\n")
     getattr(module, function)()
     jax.clear_caches()

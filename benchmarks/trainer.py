@@ -28,6 +28,7 @@ TEXT = "\n".join(pydoc_data.topics.topics.values())
 OURS = [sys.executable, "-m", "accumax"]
 TORCH_PYTHON = sys.executable
 ROUNDS = 3
+PRECISION = None  # That which `auto` picks, which is PyTorch's faster one too.
 
 
 def _peer():
@@ -97,35 +98,40 @@ def _tokens_per_second(lines):
     return statistics.median(line["tokens_per_second"] for line in lines[1:] or lines)
 
 
-def _both(peer="PyTorch"):
-    """PyTorch gets the precision that `auto` picks here, which is its faster one too."""
-    precision = machine.faster_precision(h.SMOLLM2.hidden_size)
-    return {"accumax": (False, ""), f"{peer}, {precision}": (True, f"--precision {precision}")}
+def _precision():
+    return PRECISION or machine.faster_precision(h.SMOLLM2.hidden_size)
 
 
-def _matrix_rate():
-    """The FLOP/s of the model's largest product alone, with its operands in the cache."""
-    dtype = machine.faster_precision(h.SMOLLM2.hidden_size)
+def _runs(peer="PyTorch", compiled=False):
+    option = f"--precision {_precision()}"
+    runs = {f"accumax, {_precision()}": (False, option), peer: (True, option)}
+    return runs | ({"`torch.compile`": (True, f"{option} --compile")} if compiled else {})
+
+
+def _print_matrix_rate(context):
+    """The speed of the model's largest product alone, and the tokens/s that it would allow."""
+    config, dtype, repeats = h.SMOLLM2, _precision(), 20
     x, weight = jnp.ones((1024, 576), dtype), jnp.ones((1536, 576), dtype)
-    multiply = jax.jit(lambda x, weight: ops.product("td,ed->te", x, weight, dtype))
-    (seconds,) = h.race(lambda: multiply(x, weight).block_until_ready(), seconds=1)
-    return 2 * 1024 * 576 * 1536 / seconds
+
+    def multiply(x, weight):  # In a loop, so that neither dispatch nor allocation is timed.
+        def once(_, x):
+            return x.at[0, 0].set(ops.product("td,ed->te", x, weight, dtype)[1, 0].astype(dtype))
+
+        return jax.lax.fori_loop(0, repeats, once, x)
+
+    multiply = jax.jit(multiply)
+    (seconds,) = h.race(lambda: multiply(x, weight).block_until_ready(), seconds=2)
+    rate = repeats * 2 * x.size * len(weight) / seconds
+    # Six operations a weight, and for attention twelve a channel and earlier position.
+    attention = 12 * config.num_hidden_layers * config.hidden_size * context / 2
+    most = rate / (6 * h.size(h.language_model(config, abstract=True)[0]) + attention)
+    print(f"Products alone run at {rate / 1e9:.0f} GFLOP/s, which allows {most:.0f} tokens/s.\n")
 
 
 def training():
     """Fine-tuning SmolLM2-135M on text, 4 × 256 tokens an update."""
-    config, rate = h.SMOLLM2, _matrix_rate()
-    # Six operations a weight, and for attention twelve a channel and earlier position.
-    attention = 12 * config.num_hidden_layers * config.hidden_size * 256 / 2
-    most = rate / (6 * h.size(h.language_model(config, abstract=True)[0]) + attention)
-    print(f"Products alone run at {rate / 1e9:.0f} GFLOP/s, which allows {most:.0f} tokens/s.\n")
-    runs = _both()
-    runs["the same with `torch.compile`"] = (True, f"{list(runs.values())[-1][1]} --compile")
-    _race(MODEL, TEXT, "--batch-size 4 --steps 5", runs, _tokens_per_second)
-    if "PyTorch, bfloat16" not in runs:
-        print("\nThis CPU only emulates bfloat16, so that gets a single micro-batch.\n")
-        runs = {"PyTorch, bfloat16": (True, "--precision bfloat16")}
-        _race(MODEL, TEXT, "--batch-size 1 --steps 1", runs, _tokens_per_second)
+    _print_matrix_rate(256)
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5", _runs(compiled=True), _tokens_per_second)
 
 
 def chats():
@@ -158,20 +164,27 @@ def _race_on_chats(lengths):
         return 8 * len(lines) / sum(line["weight"] / line["tokens_per_second"] for line in lines)
 
     options = f"--batch-size 8 --steps {len(data) // 8}"
-    _race(CHAT_MODEL, data, options, _both(), rate, "Conversations/s")
+    _race(CHAT_MODEL, data, options, _runs(), rate, "Conversations/s")
 
 
 def lora():
     """SmolLM2-135M with adapters of rank 16 on all linear layers, 4 × 256 tokens an update."""
-    _race(MODEL, TEXT, "--batch-size 4 --steps 5 --lora 16", _both("peft"), _tokens_per_second)
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5 --lora 16", _runs("peft"), _tokens_per_second)
 
 
 def long_contexts():
-    """Fine-tuning SmolLM2-135M on one window an update."""
-    for context in (1024, 2048):
-        print(f"\nContext {context}\n")
-        options = f"--batch-size 1 --steps 2 --context {context}"
-        _race(MODEL, TEXT, options, _both(), _tokens_per_second)
+    """Fine-tuning SmolLM2-135M on one window of 2,048 tokens an update."""
+    _print_matrix_rate(2048)
+    options = "--batch-size 1 --steps 3 --context 2048"
+    _race(MODEL, TEXT, options, _runs(compiled=True), _tokens_per_second)
+
+
+def compact():
+    """Full fine-tunes with `--method compact-adamw`, 4 × 256 tokens an update."""
+    for model in (MODEL, MODEL.replace("135M", "360M-Instruct")):
+        runs = {model: (False, "--method compact-adamw")}
+        _race(model, TEXT, "--batch-size 4 --steps 3", runs, _tokens_per_second)
+        print()
 
 
 def prime_vocabulary():
@@ -181,7 +194,7 @@ def prime_vocabulary():
     description = Description(files | {"config.json": json.dumps(config.to_json())})
     with tempfile.TemporaryDirectory() as scratch:
         weights.save_model(Llama.random(config, 0), description, model := Path(scratch) / "model")
-        _race(model, TEXT, "--batch-size 4 --steps 2", _both(), _tokens_per_second)
+        _race(model, TEXT, "--batch-size 4 --steps 3", _runs(), _tokens_per_second)
 
 
 def inference():
