@@ -37,6 +37,10 @@ SECTIONS = {
     "prime-vocabulary": "trainer.prime_vocabulary",
     "inference": "trainer.inference",
     "trainer-h100": "accelerator.steps",
+    "gpu-window": "gpu.window",
+    "gpu-trainer": "gpu.text",
+    "gpu-chats": "gpu.chats",
+    "gpu-8b": "gpu.eight_billion",
     "packing": "accuracy.patterns",
     "packing-extremes": "accuracy.extremes",
     "packing-lm": "accuracy.language_model",
@@ -52,6 +56,9 @@ arguments = parser.parse_args()
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no section is called {', '.join(unknown)}")
 
+# JAX would take most of a GPU at once, and leave none to the trainer's and PyTorch's processes.
+if any(SECTIONS[name].startswith("gpu.") for name in arguments.sections or SECTIONS):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 print(
     f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
     f"JAX {jax.__version__}, optax {optax.__version__}"

@@ -1,5 +1,6 @@
 """The trainer's step, compiled for H100s and not run. Needs `jax[cuda12]` and the `train` extra."""
 
+import dataclasses
 from unittest import mock
 
 import compilers
@@ -11,6 +12,7 @@ from accumax.slm.train.settings import Settings
 from benchmarks import harness as h
 
 SHAPES = {
+    "SmolLM2-135M": dataclasses.replace(h.SMOLLM2, max_position_embeddings=8192),
     "SmolLM2-1.7B": Config(49152, 2048, 8192, 24, 32, 32, 64, 8192, tie_word_embeddings=True),
     "Llama 3 8B": Config(128256, 4096, 14336, 32, 32, 8, 128, 8192),
 }

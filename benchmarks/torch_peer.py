@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def windows(tokenizer, path, context):
@@ -27,30 +30,42 @@ def conversations(tokenizer, path):
     return examples
 
 
+def micro_batches(batch, size):
+    """Examples of like lengths together. Padding comes last, so causal attention needs no mask."""
+    batch = sorted(batch, key=lambda example: example[0].numel())
+    for start in range(0, len(batch), size):
+        inputs, labels = zip(*((x[0], y[0]) for x, y in batch[start : start + size]), strict=True)
+        yield pad_sequence(inputs, True).to(DEVICE), pad_sequence(labels, True, -100).to(DEVICE)
+
+
 def train(model, examples, options):
     if options.lora:
         import peft
 
         config = peft.LoraConfig(r=options.lora, target_modules="all-linear")
         model = peft.get_peft_model(model, config)
-    parameters = [p for p in model.train().parameters() if p.requires_grad]
+    parameters = [p for p in model.to(DEVICE).train().parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     forward = torch.compile(model) if options.compile else model
     for step in range(options.steps):
         batch = examples[step * options.batch_size :][: options.batch_size]
         started, tokens = time.perf_counter(), sum(int((y != -100).sum()) for _, y in batch)
-        for inputs, labels in batch:
-            with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bfloat16"):
-                loss = forward(
-                    inputs, labels=labels, use_cache=False, num_items_in_batch=tokens
-                ).loss
+        count = torch.tensor(tokens, device=DEVICE)  # A new integer would be compiled anew.
+        for inputs, labels in list(micro_batches(batch, options.micro_batch_size or 1)):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=options.precision == "bfloat16"):
+                loss = forward(inputs, labels=labels, use_cache=False, num_items_in_batch=count).loss
             loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        line = {"weight": tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+        line = {"weight": tokens}
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+            line["device_bytes"] = torch.cuda.max_memory_allocated()
+        line["tokens_per_second"] = tokens / (time.perf_counter() - started)
         with (options.out / "metrics.jsonl").open("a") as metrics:
             print(json.dumps(line), file=metrics)
+        print(json.dumps(line))
 
 
 def main():
@@ -62,7 +77,7 @@ def main():
     parser.add_argument("--prompt")
     parser.add_argument("--precision")
     parser.add_argument("--compile", action="store_true")
-    for name in ("steps", "batch-size", "context", "lora", "max-tokens"):
+    for name in ("steps", "batch-size", "micro-batch-size", "context", "lora", "max-tokens"):
         parser.add_argument(f"--{name}", type=int)
     options = parser.parse_args()
 

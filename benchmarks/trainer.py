@@ -31,7 +31,7 @@ ROUNDS = 3
 PRECISION = None  # That which `auto` picks, which is PyTorch's faster one too.
 
 
-def _peer():
+def peer_command():
     modules = "import torch, transformers, peft"
     if subprocess.run([TORCH_PYTHON, "-c", modules], capture_output=True).returncode:
         print("PyTorch is left out: install torch, transformers and peft, or pass --torch-python.")
@@ -58,21 +58,27 @@ def _measure(command, cache, metrics=None):
     return time.perf_counter() - started, peak, first
 
 
+def write_data(data, folder):
+    """The training and the validation file, of a text or of a list of conversations."""
+    if isinstance(data, str):
+        file, text, held_out = folder / "data.txt", data[2000:], data[:2000]
+    else:
+        held_out, *rest = (json.dumps({"messages": messages}) for messages in data)
+        file, text = folder / "data.jsonl", "\n".join(rest)
+    file.write_text(text, "utf-8")
+    (validation := file.with_stem("validation")).write_text(held_out, "utf-8")
+    return file, validation
+
+
 def _race(model, data, options, runs, rate, unit="Tokens/s"):
     """A table of `runs`: for each name, whether it is PyTorch's, and its further options.
 
-    `data` is a text, or a list of conversations. `rate(lines)` reads a run's metrics.
+    `rate(lines)` reads a run's metrics.
     """
-    peer, results = _peer(), {}
+    peer, results = peer_command(), {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if isinstance(data, str):
-            file, text, held_out = folder / "data.txt", data[2000:], data[:2000]
-        else:
-            held_out, *rest = (json.dumps({"messages": messages}) for messages in data)
-            file, text = folder / "data.jsonl", "\n".join(rest)
-        file.write_text(text, "utf-8")
-        (validation := file.with_stem("validation")).write_text(held_out, "utf-8")
+        file, validation = write_data(data, folder)
         ours = [*OURS, "train", file, "--validation", validation, "--from", model]
         for _ in range(ROUNDS):
             for name, (theirs, more) in runs.items():
@@ -93,7 +99,7 @@ def _race(model, data, options, runs, rate, unit="Tokens/s"):
         h.row(name, speed, f"{max(peaks) / 1e9:.2f}", f"{firsts[0]:.0f}")
 
 
-def _tokens_per_second(lines):
+def tokens_per_second(lines):
     """The first update also compiles in PyTorch, and so is left out if there are others."""
     return statistics.median(line["tokens_per_second"] for line in lines[1:] or lines)
 
@@ -131,7 +137,7 @@ def _print_matrix_rate(context):
 def training():
     """Fine-tuning SmolLM2-135M on text, 4 × 256 tokens an update."""
     _print_matrix_rate(256)
-    _race(MODEL, TEXT, "--batch-size 4 --steps 5", _runs(compiled=True), _tokens_per_second)
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5", _runs(compiled=True), tokens_per_second)
 
 
 def chats():
@@ -144,10 +150,10 @@ def long_chats():
     _race_on_chats([*np.linspace(40, 250, 23, dtype=int), 1000, 2000])
 
 
-def _race_on_chats(lengths):
-    """One epoch on conversations of these lengths. The first, a short one, is held out."""
-    tokenizer = Tokenizer(Description.read(CHAT_MODEL))
-    ids = tokenizer.encode([" ".join(TEXT[:100_000].split())])[0]
+def conversations(description, lengths):
+    """Of these lengths in tokens, shuffled but for the first. Two thirds are answer."""
+    tokenizer = Tokenizer(description)
+    ids = tokenizer.encode([" ".join(TEXT.split())])[0]
 
     def chat(question, answer):
         texts = map(tokenizer.decode, (question, answer))
@@ -158,7 +164,12 @@ def _race_on_chats(lengths):
     template = len(tokenizer.encode_chat(chat(ids[:1], ids[:1])).ids) - 2
     sizes = np.array([lengths[0], *np.random.default_rng(0).permutation(lengths[1:])]) - template
     parts = np.split(ids, sizes.cumsum())[:-1]
-    data = [chat(part[: len(part) // 3], part[len(part) // 3 :]) for part in parts]
+    return [chat(part[: len(part) // 3], part[len(part) // 3 :]) for part in parts]
+
+
+def _race_on_chats(lengths):
+    """One epoch on conversations of these lengths. The first, a short one, is held out."""
+    data = conversations(Description.read(CHAT_MODEL), lengths)
 
     def rate(lines):
         return 8 * len(lines) / sum(line["weight"] / line["tokens_per_second"] for line in lines)
@@ -169,21 +180,21 @@ def _race_on_chats(lengths):
 
 def lora():
     """SmolLM2-135M with adapters of rank 16 on all linear layers, 4 × 256 tokens an update."""
-    _race(MODEL, TEXT, "--batch-size 4 --steps 5 --lora 16", _runs("peft"), _tokens_per_second)
+    _race(MODEL, TEXT, "--batch-size 4 --steps 5 --lora 16", _runs("peft"), tokens_per_second)
 
 
 def long_contexts():
     """Fine-tuning SmolLM2-135M on one window of 2,048 tokens an update."""
     _print_matrix_rate(2048)
     options = "--batch-size 1 --steps 3 --context 2048"
-    _race(MODEL, TEXT, options, _runs(compiled=True), _tokens_per_second)
+    _race(MODEL, TEXT, options, _runs(compiled=True), tokens_per_second)
 
 
 def compact():
     """Full fine-tunes with `--method compact-adamw`, 4 × 256 tokens an update."""
     for model in (MODEL, MODEL.replace("135M", "360M-Instruct")):
         runs = {model: (False, "--method compact-adamw")}
-        _race(model, TEXT, "--batch-size 4 --steps 3", runs, _tokens_per_second)
+        _race(model, TEXT, "--batch-size 4 --steps 3", runs, tokens_per_second)
         print()
 
 
@@ -194,12 +205,12 @@ def prime_vocabulary():
     description = Description(files | {"config.json": json.dumps(config.to_json())})
     with tempfile.TemporaryDirectory() as scratch:
         weights.save_model(Llama.random(config, 0), description, model := Path(scratch) / "model")
-        _race(model, TEXT, "--batch-size 4 --steps 3", _runs(), _tokens_per_second)
+        _race(model, TEXT, "--batch-size 4 --steps 3", _runs(), tokens_per_second)
 
 
 def inference():
     """Seconds and peak GB of a whole command on SmolLM2-135M in float32, on its second run."""
-    peer = _peer()
+    peer = peer_command()
     h.header("Job", "accumax", "PyTorch")
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {}
