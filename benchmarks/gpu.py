@@ -56,12 +56,16 @@ def window():
             (seconds,) = h.race(contender.run, seconds=0.5, rounds=3)
             contender.carry = None  # The GPU holds one at a time.
             cells.append(f"{h.ms(seconds)} ms, {contender.bytes / count:.1f}")
-        h.row(f"{count / 1e6:,.0f}M", "stacked" if model.stacked else "listed", examples * 512, *cells)
+        h.row(
+            f"{count / 1e6:,.0f}M", "stacked" if model.stacked else "listed", examples * 512, *cells
+        )
 
 
 def _write_model(config, folder):
     """In bfloat16, with a tokenizer of bytes."""
-    description = Description(byte_tokenizer_files() | {"config.json": json.dumps(config.to_json())})
+    description = Description(
+        byte_tokenizer_files() | {"config.json": json.dumps(config.to_json())}
+    )
     pool = (0.02 * np.random.default_rng(0).standard_normal(2**22 + 1)).astype(jnp.bfloat16)
     tensors = {}
     for weight in weights_of(config).values():
@@ -88,7 +92,9 @@ def _race(shape, make_data, options, peers, environment=None):
             with tempfile.TemporaryDirectory() as out:
                 printed = subprocess.check_output(
                     [*map(str, command), *options.split(), "--out", out],
-                    env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"} | (environment or {}),
+                    env=os.environ
+                    | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+                    | (environment or {}),
                     text=True,
                 )
             lines = [json.loads(line) for line in printed.splitlines()[-UPDATES:]]

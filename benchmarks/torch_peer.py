@@ -53,7 +53,9 @@ def train(model, examples, options):
         count = torch.tensor(tokens, device=DEVICE)  # A new integer would be compiled anew.
         for inputs, labels in list(micro_batches(batch, options.micro_batch_size or 1)):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=options.precision == "bfloat16"):
-                loss = forward(inputs, labels=labels, use_cache=False, num_items_in_batch=count).loss
+                loss = forward(
+                    inputs, labels=labels, use_cache=False, num_items_in_batch=count
+                ).loss
             loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -105,7 +105,7 @@ def tokens_per_second(lines):
 
 
 def _precision():
-    return PRECISION or machine.faster_precision(h.SMOLLM2.hidden_size)
+    return PRECISION or machine.faster_precision()
 
 
 def _runs(peer="PyTorch", compiled=False):
@@ -230,7 +230,8 @@ def inference():
 
 def precision():
     """The speed of bfloat16 products over float32's, and what `--precision auto` picks."""
-    h.header("Width", "Tokens a micro-batch", "Speed-up", "auto")
+    print(f"`auto` picks {machine.faster_precision()}.\n")
+    h.header("Width", "Tokens a micro-batch", "Speed-up")
     for width in (64, 256, 768):
         config = Config(256, width, 3 * width, 4, width // 32, width // 64, 32)
         for examples, context in ((1, 16), (4, 128)):
@@ -243,5 +244,4 @@ def precision():
                     )
                 )
             wide, narrow = h.race(*(step.run for step in steps), seconds=1)
-            choice = machine.faster_precision(width)
-            h.row(width, examples * context, f"{wide / narrow:.2f}×", choice)
+            h.row(width, examples * context, f"{wide / narrow:.2f}×")

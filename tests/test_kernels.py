@@ -13,7 +13,7 @@ import pytest
 from transformer import Transformer
 
 import accumax
-from accumax._xla import carried, gates
+from accumax._xla import carried
 
 
 def compiled(loss, params, x):
@@ -53,7 +53,6 @@ def test_many_small_leaves_are_updated_as_one():
     assert roots(40) == roots(10) > 0
 
 
-@pytest.mark.skipif(gates._MOST_IN_ONE_KERNEL < 0, reason="makes no single kernel")
 @pytest.mark.parametrize(("width", "is_one_kernel"), [(50, True), (500, False)])
 def test_only_a_small_update_is_a_single_kernel(width, is_one_kernel):
     tx, params = accumax.gated_adam(0.1, 2), jnp.ones((width, width))

@@ -34,8 +34,6 @@ compilers = pytest.mark.parametrize("compiler", ["cpu", H100])
     [("float32", 13.8, 13.0), ("cast at the top", 15.6, 15.0), ("bfloat16", 11.6, 11.0)],
 )
 def test_the_headline_step(compiler, precision, on_cpu, on_h100):
-    if compiler == "cpu" and precision != "float32" and jax.__version_info__ < (0, 11):
-        pytest.skip("This XLA widens all bfloat16 layers ahead of their loop.")
     used = bytes_per_parameter(*at_precision(compiler, precision, "gated_adamw"))
     assert used <= (on_cpu if compiler == "cpu" else on_h100)
 

@@ -74,7 +74,7 @@ def test_model_state_passes_through_the_micro_batches_in_order():
 
 
 def test_gradients_through_a_scan():
-    """The pattern for which adding in place is silently wrong on JAX 0.10."""
+    """A value from outside a scan that its body and the rest of the loss both use."""
 
     def scanned(p, x):
         sine = jnp.sin(p["c"])

@@ -16,8 +16,7 @@ from accumax._xla.switch import is_plain
 
 Gate = jax.Array | bool
 
-# In elements of a carry. The XLA of earlier JAX does not make one kernel of an update.
-_MOST_IN_ONE_KERNEL = 2**18 if jax.__version_info__ >= (0, 11, 2) else -1
+_MOST_IN_ONE_KERNEL = 2**18  # In elements of a carry.
 
 
 def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = False) -> Tree:
@@ -38,8 +37,8 @@ def when(gate: Gate, body: Callable[[Tree], Tree], carry: Tree, *, loop: bool = 
 def in_turns(bodies: Iterable[Callable[[Tree], Tree]], carries: Iterable[Tree]) -> list[Tree]:
     """The turns: each `body(carry)` in a one-trip loop of its own, which waits for the last one's.
 
-    XLA makes the copies that it needs at the start or the end of a computation, and on JAX 0.10 it
-    ignores barriers. Without the loops, the copies of all the bodies would be alive together.
+    XLA makes the copies that it needs at the start or the end of a computation. Without the loops,
+    the copies of all the bodies would be alive together.
     """
     results, marks = [], lax.optimization_barrier(jnp.zeros(2, jnp.int32))
     for body, carry in zip(bodies, carries, strict=True):

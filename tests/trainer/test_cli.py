@@ -121,7 +121,7 @@ def test_a_budget_picks_the_fewest_passes_and_rematerialises_last(monkeypatch):
 def test_the_precision_on_a_gpu(capability, precision, monkeypatch):
     device = SimpleNamespace(platform="gpu", compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert machine.faster_precision(128) == precision
+    assert machine.faster_precision() == precision
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,6 @@ def test_only_matrices_and_tables_decay(rank):
         assert update.get_value().any() != path[-1].endswith(("norm", "bias")), path
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="gradients are added plainly")
 @pytest.mark.parametrize("lengths", [None, Lengths(128, 250)])
 @pytest.mark.exhaustive
 def test_the_step_never_holds_a_whole_gradient(lengths, monkeypatch):

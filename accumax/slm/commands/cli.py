@@ -1,4 +1,14 @@
-"""The command line's options. Each command imports what it needs, so that `--help` is quick."""
+"""The command line's options."""
+
+# Loaded by the command that uses them, so that `--help` is quick.
+__lazy_modules__ = [
+    "accumax.slm.commands",
+    "accumax.slm.commands.compare",
+    "accumax.slm.commands.dry_run",
+    "accumax.slm.data.files",
+    "accumax.slm.description",
+    "accumax.slm.train",
+]
 
 import dataclasses
 import json
@@ -12,9 +22,14 @@ import jax
 import typer
 from typer import Argument, Option
 
-from accumax.slm.commands import cluster
+from accumax.slm.commands import cluster, inference
+from accumax.slm.commands.compare import compare_runs
+from accumax.slm.commands.dry_run import preview
+from accumax.slm.data.files import Source as DataSource
+from accumax.slm.description import Description
 from accumax.slm.errors import Stopped, UserError, is_out_of_memory
 from accumax.slm.terminal import Console, visible
+from accumax.slm.train import trainer
 from accumax.slm.train.settings import METHODS, Settings
 
 _CACHE_BYTES = 10**9
@@ -101,8 +116,6 @@ def _settings(context: typer.Context, **changes: Any) -> Settings:
     options = _options(context) | changes
     settings = Settings.of(**options)
     if options["context"] is None and settings.source and Path(settings.source).is_dir():
-        from accumax.slm.description import Description
-
         # A model that was trained from scratch has fewer positions than the default.
         positions = Description.read(settings.source).config.max_position_embeddings
         return dataclasses.replace(settings, context=min(settings.context, positions))
@@ -161,14 +174,9 @@ def train(
     if resume:
         if out or dry_run:
             raise UserError("--resume goes on in the run's folder. Leave out --out and --dry-run.")
-        from accumax.slm.train import trainer
-
         trainer.resume(resume, console, changed_data, **_options(ctx))
         return
     settings = _settings(ctx)
-    from accumax.slm.commands.dry_run import preview
-    from accumax.slm.train import trainer
-
     if dry_run:
         preview(settings, console)
     else:
@@ -208,8 +216,6 @@ def compare(
     """Train with several methods on the same batches: one table, one plot."""
     names = ",".join(method or ["gated-adamw,adamw,mean-of-squares,gated-muon"]).split(",")
     runs = [_settings(ctx, method=name) for name in dict.fromkeys(map(str.strip, names))]
-    from accumax.slm.commands.compare import compare_runs
-
     compare_runs(runs, out, Console())
 
 
@@ -227,8 +233,6 @@ def sample(
         raise UserError("--prompt is not UTF-8 text. Set the terminal or the script to UTF-8.")
     if not math.isfinite(temperature):
         raise UserError(f"--temperature must be a number of 0 or more, not {temperature}.")
-    from accumax.slm.commands import inference
-
     options = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     _print(("" if chat else prompt) + inference.sample(model, prompt, **options))
 
@@ -244,10 +248,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure the mean loss, in nats per predicted token."""
-    from accumax.slm.commands import inference
-    from accumax.slm.data.files import Source
-
-    source = Source(tuple(map(str, files)), tuple(columns or ()))
+    source = DataSource(tuple(map(str, files)), tuple(columns or ()))
     result = inference.score(model, source, context, Console(stderr=True))
     words = "Loss {loss:.4f} nats per token, perplexity {perplexity:.2f}, over {tokens:,} tokens."
     _print(json.dumps(result) if as_json else words.format(**result))
@@ -260,8 +261,6 @@ def export(
     dtype: Annotated[Literal["bfloat16", "float32"], Option(help="Of the weights.")] = "bfloat16",
 ) -> None:
     """Write a model at half the size, rounded so that a fine-tune is kept. Merges an adapter."""
-    from accumax.slm.commands import inference
-
     inference.export(model, out, dtype)
     _print(f"The model is in {out}, in {dtype}.")
 

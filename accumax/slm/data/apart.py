@@ -12,12 +12,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
-def run_apart(generator: Callable[..., Iterator[Item]], *arguments: Any) -> Iterator[Item]:
+def run_apart[Item](generator: Callable[..., Iterator[Item]], *arguments: Any) -> Iterator[Item]:
     """Yields what `generator(*arguments)` yields, and raises what it raises."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE

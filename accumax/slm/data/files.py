@@ -1,5 +1,8 @@
 """Users' files and folders, read a piece at a time as documents and conversations."""
 
+# pyarrow takes 35 MB that other formats do without.
+__lazy_modules__ = ["accumax.slm.data.parquet"]
+
 import contextlib
 import dataclasses
 import gzip
@@ -16,6 +19,7 @@ from typing import Any, NamedTuple
 
 from accumax.slm.data import containers
 from accumax.slm.data.json_files import json_records
+from accumax.slm.data.parquet import parquet_records
 from accumax.slm.data.records import Chat, Columns
 from accumax.slm.data.tables import table_records
 from accumax.slm.errors import UserError
@@ -145,9 +149,6 @@ def _read(path: Path, suffix: str, columns: Columns, ends: bool) -> Iterator[Tex
             if zipped:  # Parquet is read out of order, and gzip would start over at each jump.
                 packed, raw = raw, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(packed, raw)
-            # pyarrow takes 35 MB that other formats do without.
-            from accumax.slm.data.parquet import parquet_records
-
             records = parquet_records(raw, path, set(columns.names.values()))
         else:
             file = stack.enter_context(io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape"))

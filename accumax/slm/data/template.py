@@ -1,6 +1,6 @@
 """A chat template, rendered by transformers, and where in its text the assistant speaks."""
 
-import os
+import bisect
 import re
 import secrets
 from collections.abc import Iterator
@@ -142,7 +142,7 @@ class Template:
 
     def _shared(self, a: str, b: str) -> int:
         """The length of what both start with. It never ends inside a control token."""
-        length = len(a) if b.startswith(a) else len(os.path.commonprefix([a, b]))  # noqa: RUF071
+        length = bisect.bisect(range(len(a)), False, key=lambda i: not b.startswith(a[: i + 1]))
         for token in self._controls.pattern.finditer(b, max(length - 128, 0), length + 128):
             if token.start() < length < token.end():
                 return token.start()

@@ -1,10 +1,21 @@
 """A run's metrics as TensorBoard's scalars."""
 
+# Only `--tensorboard` needs them.
+__lazy_modules__ = [
+    "tensorboardX.event_file_writer",
+    "tensorboardX.proto.event_pb2",
+    "tensorboardX.summary",
+]
+
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
 from accumax.slm.train.plots import History
 
@@ -18,10 +29,6 @@ def scalars(folder: Path | None, history: History) -> Iterator[Callable[[dict[st
     if folder is None:
         yield lambda line: None
         return
-    # `SummaryWriter` writes in a thread, and would wait for that forever once the disk is full.
-    from tensorboardX.event_file_writer import EventsWriter
-    from tensorboardX.proto.event_pb2 import Event, SessionLog
-    from tensorboardX.summary import scalar
 
     def write(line: dict[str, Any]) -> None:
         for name, value in line.items():
@@ -38,6 +45,7 @@ def scalars(folder: Path | None, history: History) -> Iterator[Callable[[dict[st
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("events.out.tfevents.*.accumax"):
         earlier.unlink()
+    # `SummaryWriter` writes in a thread, and would wait for that forever once the disk is full.
     with contextlib.closing(EventsWriter(str(folder.absolute() / "events"), ".accumax")) as writer:
         # This tells a TensorBoard that is running to forget what it has read.
         writer.write_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))

@@ -18,13 +18,11 @@ from accumax.slm import processes
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def faster_precision(width: int) -> str:
+def faster_precision() -> str:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
         native = "avx512_bf16" in flags or "amx_bf16" in flags
-        # On older JAX, a narrow model loses more to the casts than it gains on the products.
-        native &= width >= 512 or jax.__version_info__ >= (0, 11, 2)
     else:
         native = device.platform == "tpu" or _has_bfloat16(
             getattr(device, "compute_capability", "")

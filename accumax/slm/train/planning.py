@@ -71,10 +71,8 @@ def check_sizes(config: Config, settings: Settings) -> None:
 
 def plan(description: Description, workload: Workload, settings: Settings) -> Engine:
     """Settles the precision, the micro-batch and rematerialisation, and compiles the step."""
-    config = description.config
     if settings.precision == "auto":
-        precision = machine.faster_precision(config.hidden_size)
-        settings = dataclasses.replace(settings, precision=precision)
+        settings = dataclasses.replace(settings, precision=machine.faster_precision())
     devices, share = divide(settings)
     available = machine.device_bytes(devices)
     if settings.micro_batch_size is None and settings.max_memory is not None:

@@ -1,7 +1,12 @@
 """Loss curves."""
 
+# A second and 25 MB that training does without.
+__lazy_modules__ = ["matplotlib.figure"]
+
 from pathlib import Path
 from typing import Any
+
+from matplotlib.figure import Figure
 
 History = list[dict[str, Any]]
 
@@ -13,8 +18,6 @@ def validation_points(history: History) -> tuple[list[int], list[float]]:
 
 
 def plot_curves(histories: dict[str, History], path: Path) -> None:
-    from matplotlib.figure import Figure  # A second and 25 MB that training does without.
-
     figure = Figure(figsize=(10, 4), layout="constrained")
     training, validation = figure.subplots(1, 2, sharey=True)
     for (name, history), marker in zip(histories.items(), "osx+^vD*<>p", strict=False):
