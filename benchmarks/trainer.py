@@ -193,7 +193,7 @@ def long_contexts():
 def compact():
     """Full fine-tunes with `--method compact-adamw`, 4 × 256 tokens an update."""
     for model in (MODEL, MODEL.replace("135M", "360M-Instruct")):
-        runs = {model: (False, "--method compact-adamw")}
+        runs = {model: (False, f"--method compact-adamw --precision {_precision()}")}
         _race(model, TEXT, "--batch-size 4 --steps 3", runs, tokens_per_second)
         print()
 
