@@ -1,6 +1,11 @@
 """Half-precision storage: master weights, narrower words, a bfloat16 sum, and `compact`."""
 
+import os
 import pickle
+import platform
+import subprocess
+import sys
+from pathlib import Path
 
 import chex
 import drift
@@ -295,3 +300,13 @@ def test_half_precision_weights_are_not_widened_whole_on_their_way_into_a_state(
     weights = [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 4
     convert = jax.jit(lambda weights: accumax.from_float32(weights, weights, tx.init(weights)))
     assert convert.lower(weights).compile().memory_analysis().temp_size_in_bytes < 512 * 512
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is x86's")
+def test_a_bfloat16_loop_compiles_for_a_cpu_with_only_avx2():
+    script = "import drift; print(drift.drift(drift.FORMS['`master_weights`'], 0.95)[0])"
+    environment = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=AVX2", "JAX_PLATFORMS": "cpu"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment
+    )
+    assert float(printed) < 1e-3

@@ -84,7 +84,13 @@ def masked(gate: Gate, tree: Tree) -> Tree:
     if not is_traced(gate):
         return tree if gate else jax.tree.map(jnp.zeros_like, tree)
     zero = lax.optimization_barrier(jnp.zeros([], jnp.float32))
-    return jax.tree.map(lambda x: jnp.where(gate, x, zero.astype(x.dtype)), tree)
+
+    def mask(x: jax.Array) -> jax.Array:
+        # The wide zero. Compiling for a CPU with AVX2, LLVM can abort at a bfloat16 one.
+        dtype = jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype
+        return jnp.where(gate, x.astype(dtype), zero.astype(dtype)).astype(x.dtype)
+
+    return jax.tree.map(mask, tree)
 
 
 def _branch(run: Callable[..., Any], gate: Any, constants: Any, leaves: Any) -> Any:
