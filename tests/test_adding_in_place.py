@@ -165,6 +165,7 @@ def assert_equals_grad(loss, leaves, rng, weighted):
 
 
 @pytest.mark.parametrize("wrapper", [None, "remat", "loop"])
+@pytest.mark.slow
 def test_each_read_on_a_leaf_of_its_own(wrapper):
     wrap = WRAPPERS.get(wrapper, lambda f: f)
 
@@ -179,6 +180,7 @@ def test_each_read_on_a_leaf_of_its_own(wrapper):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_each_wrapper_with_separate_and_tied_weights(wrapper):
     f = WRAPPERS[wrapper](block("padding", "raw slice"))
     assert_equals_grad(loss_of([(f, 0, 1), (f, 2, 2)]), 3, np.random.default_rng(1), weighted=False)
@@ -200,6 +202,7 @@ def in_place(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(LOSSES))
+@pytest.mark.slow
 def test_a_random_loss(seed, in_place):
     rng, blocks = np.random.default_rng(seed), []
     for _ in range(2):
@@ -247,6 +250,7 @@ STACK, INPUTS = (np.float32(np.random.default_rng(0).normal(size=s)) for s in [(
 
 @pytest.mark.parametrize("name", STACKS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_no_stack_is_held_whole(name, dtype, monkeypatch):
     def loss(ws, x):
         return jnp.mean(STACKS[name](x, ws) ** 2)
@@ -320,6 +324,7 @@ BACKWARD_RULES = {
 
 @pytest.mark.parametrize("rule", BACKWARD_RULES)
 @pytest.mark.parametrize("sizes", [(2, 2, 2), (3, 3, 1)], ids=["equal", "unequal"])
+@pytest.mark.slow
 def test_a_backward_rule_that_is_not_linear_is_the_same_through_every_interface(rule, sizes):
     attach = jax.custom_vjp(lambda h, extra: h)
     attach.defvjp(lambda h, extra: (h, None), lambda _, g: BACKWARD_RULES[rule](g))

@@ -131,6 +131,7 @@ def test_mistakes_in_the_pipeline(cause, tx, plain):
         (accumax.accumulate(ADAMW, lambda step: 2 + step % 2 * 2), ADAMW),
     ],
 )
+@pytest.mark.slow
 def test_right_set_ups(tx, plain):
     report = accumax.check_equivalence(loss, PARAMS, MASKED, tx, plain, weight_fn=count, ks=[3, 8])
     assert report.ok, report

@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples.blocks(p, "python")], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_python_examples(page, tmp_path, monkeypatch):
     if page.name == "recipes.md":
         pytest.importorskip("flax")

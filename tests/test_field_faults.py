@@ -125,6 +125,7 @@ def plain_update(name):
     [([4.0, 0.0], [1, 3], ([[4.0, 0.0]], [1, 3])), ([NAN, 2.0], [0, 3], ([[2.0]],))],
     ids=["mean of means", "fully masked micro-batch"],
 )
+@pytest.mark.slow
 def test_weights(name, gradients, weights, right):
     method, point = compiled(name), warmed_up(name)
     check(

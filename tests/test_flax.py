@@ -190,6 +190,7 @@ def test_map_batch_advances_a_module():
     assert_same_objects(model, looped)
 
 
+@pytest.mark.slow
 def test_compact_in_an_nnx_optimizer():
     model = nnx.Linear(4, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     start, plain = optax.tree.cast(nnx.clone(model), jnp.float32), optax.adam(1e-3)
@@ -208,6 +209,7 @@ STATISTICS = "_overwrite_with_gradient"
 
 
 @pytest.mark.parametrize("how", ["TrainState", "all variables", "value_and_grad", "map_batch"])
+@pytest.mark.slow
 def test_fp8_statistics_are_written_over_with_their_maximum(how):
     dense = linen.Dense(16, dot_general_cls=linen.Fp8DirectDotGeneralOp)
     variables, tx = dense.init(jax.random.key(0), X), accumax.accumulate(ADAMW, 2)

@@ -32,6 +32,7 @@ def held(found):
     return sum(found.parts[name] for name in ("parameters", "state", "sum"))
 
 
+@pytest.mark.slow
 def test_linen():
     batch = frameworks.texts(8)
     loop = compare(lambda how: frameworks.linen_loop(how, 64, 8), batch, 1e-3)
@@ -41,6 +42,7 @@ def test_linen():
     assert not [name for name in found.whole if "Block" in name]
 
 
+@pytest.mark.slow
 def test_nnx():
     def floats(loop):
         return loop._replace(
@@ -61,6 +63,7 @@ def test_nnx():
     assert not found.not_donated
 
 
+@pytest.mark.slow
 def test_equinox():
     batch = jax.random.normal(jax.random.key(1), (64, 17))
     # Adam's first steps go by each gradient's sign, which bfloat16 products change where it is

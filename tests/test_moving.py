@@ -36,6 +36,7 @@ def saved_and_restored(state, like, folder):
 
 
 @pytest.mark.parametrize("method", [*METHODS, *OTHERS])
+@pytest.mark.slow
 def test_orbax_inside_a_window_is_bit_exact(method, tmp_path):
     tx = OTHERS.get(method) or METHODS[method][0](RATE, 4)
     params, state = streaming(tx, PARAMS, MICROS[:6], 2)

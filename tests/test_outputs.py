@@ -130,6 +130,7 @@ def model_loss(model, x):
     [eqx.is_inexact_array, eqx.is_array, Model(True, False, False, False, False)],
     ids=["is_inexact_array", "is_array", "a tree"],
 )
+@pytest.mark.slow
 def test_equinoxs_filters(wrt):
     floats, rest = eqx.partition(MODEL, eqx.is_inexact_array if wrt is eqx.is_array else wrt)
     grad = jax.grad(lambda part, x: model_loss(eqx.combine(part, rest), x))

@@ -22,6 +22,7 @@ BOUNDS = dict.fromkeys(PATTERNS, 0.0015) | {"spikes": 0.002, "shrinking": 0.003}
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.slow
 def test_long_runs_at_the_default_decays(pattern):
     assert mean_error(pattern, 10_000) < BOUNDS[pattern]
 

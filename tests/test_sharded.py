@@ -171,6 +171,7 @@ def test_axis_name_under_jit_sums_the_gradient_once(weight_fn, kind):
 
 @KINDS
 @pytest.mark.parametrize("make", [accumax.make_step, accumax.make_micro_step])
+@pytest.mark.slow
 def test_axis_name_under_jit_with_a_sharded_state(make, kind):
     noisy = optax.chain(optax.add_noise(0.01, 0.0, key=0), PLAIN)
     # On an explicit mesh, optax's own noise cannot be sharded.

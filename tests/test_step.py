@@ -34,6 +34,7 @@ def test_a_batch_that_every_does_not_divide(method, examples):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_the_interfaces_can_alternate(method):
     (make, plain), batches = METHODS[method], [make_batch(4, i) for i in range(3)]
     params, state = PARAMS, None

@@ -91,6 +91,7 @@ def stepped(step, point, batches):
 
 
 @pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.slow
 def test_half_parameters_learn_as_float32_ones(name):
     tx, plain = WRAPPED[name]
     ends = [
@@ -224,6 +225,7 @@ def test_a_running_job_moves_there_and_back(name):
 
 
 @pytest.mark.parametrize("how", ["shard_map", AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_compact_with_a_sharded_state(how, monkeypatch):
     monkeypatch.setattr(passes, "_SMALLEST_GROUP", 1)
     plain = optax.chain(CLIP, optax.adamw(0.01))
@@ -240,6 +242,7 @@ def test_compact_with_a_sharded_state(how, monkeypatch):
     assert_same_path(found, in_float32(plain)[0], WEIGHTS, 0.02)
 
 
+@pytest.mark.slow
 def test_check_equivalence_takes_compact():
     params, plain = optax.tree.cast(make_params(), BF16), optax.adamw(0.01)
     args = loss, params, make_batch(16)
@@ -303,6 +306,7 @@ def test_half_precision_weights_are_not_widened_whole_on_their_way_into_a_state(
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is x86's")
+@pytest.mark.slow
 def test_a_bfloat16_loop_compiles_for_a_cpu_with_only_avx2():
     script = "import drift; print(drift.drift(drift.FORMS['`master_weights`'], 0.95)[0])"
     environment = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=AVX2", "JAX_PLATFORMS": "cpu"}

@@ -97,6 +97,7 @@ def test_lookahead():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.slow
 def test_every_kind_of_leaf(method, x64):
     make, plain = METHODS[method]
     with jax.enable_x64(x64):

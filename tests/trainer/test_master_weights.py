@@ -41,6 +41,7 @@ def distance(found, wanted, start):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted - start)
 
 
+@pytest.mark.slow
 def test_the_export_holds_every_bit_of_the_master_weights():
     np.testing.assert_array_equal(train("run", precision="bfloat16", learning_rate=0), flat("base"))
     embeddings = Path("run/checkpoints/4/0.embed_tokens.value/.zarray")

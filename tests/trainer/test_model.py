@@ -55,6 +55,7 @@ def reference_logits(llama, tokens):
         (Compute("bfloat16"), {"tie_word_embeddings": True}, 0.04),
     ],
 )
+@pytest.mark.slow
 def test_loss_and_gradient(compute, changes, error, monkeypatch):
     monkeypatch.setattr(output, "_VOCABULARY_CHUNK", 48)  # It does not divide the 259 tokens.
     llama, inputs, targets = tiny_model(**changes), TOKENS[:, :-1], TOKENS[:, 1:]

@@ -140,6 +140,7 @@ def test_a_finished_run_is_left_as_it_is(cli, run):
     assert metrics("next", "initial_val_loss")[0] < metrics(run, "initial_val_loss")[0] - 0.2
 
 
+@pytest.mark.slow
 def test_a_run_is_made_longer_and_keeps_what_it_had(cli, run):
     shutil.copytree(run / "checkpoints/4", run / "checkpoints/best")
     write(run / "checkpoints/notes.txt", "Mine.")
